@@ -5,6 +5,7 @@ from somcaps.functional import squash
 from somcaps.layers.capsule import CapsuleLayer
 from somcaps.layers.conv import ConvCapsuleLayer
 from somcaps.layers.decoders import ConvDecoder, DenseDecoder
+from somcaps.layers.explain import explain
 from somcaps.layers.losses import MarginLoss, ReconstructionLoss
 from somcaps.layers.primary import PrimaryCaps
 from somcaps.layers.voting import ReducedVotes, SharedVotes
@@ -43,6 +44,7 @@ __all__ = [
     "SumRouting",
     "VMFRouting",
     "Votes",
+    "explain",
     "functional",
     "squash",
 ]

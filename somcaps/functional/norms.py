@@ -1,44 +1,14 @@
 """Normalisers that change a vector's length and keep its direction."""
 
-from typing import Literal, get_args
-
-import torch
+import torch  # noqa: F401 (the examples use it)
 from torch import Tensor
 
 from somcaps._checks import check_choice, check_vectors
 from somcaps._precision import widen
+from somcaps.ops.compiled import resize
+from somcaps.ops.norms import NORMS, Norm, gain, rescale
 
-Norm = Literal["squash", "tanh", "unit"]
-NORMS: tuple[Norm, ...] = get_args(Norm)
-
-
-def rescale(x: Tensor, dim: int | tuple[int, ...] = -1) -> tuple[Tensor, Tensor]:
-    """Split ``x`` into a tensor whose largest entry is 1 (or 0) and a constant scale.
-
-    Squares of the first part neither overflow nor underflow.
-    """
-    largest = x.detach().abs().amax(dim, keepdim=True)
-    scale = torch.where(largest > torch.finfo(x.dtype).tiny, largest, 1.0)
-    return x / scale, scale
-
-
-def _root(squared: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a square root whose derivatives are finite at zero, and where it is not zero."""
-    floor = torch.finfo(squared.dtype).eps ** 2
-    return squared.clamp_min(floor).sqrt(), squared > floor
-
-
-def gain(squared: Tensor, scale: Tensor, norm: Norm) -> Tensor:
-    """Return the factor that turns ``u`` into ``normalize(scale * u)``, given ``squared`` = |u|²."""
-    root, nonzero = _root(squared)
-    if norm == "unit":
-        return nonzero / root
-    # Both curves have long since reached 1, and the square below stays finite.
-    size = (scale * root).clamp_max(1e9)
-    if norm == "tanh":
-        return torch.tanh(size) / root
-    power = size.square()
-    return nonzero * power / ((1 + power) * root)
+__all__ = ["NORMS", "Norm", "gain", "length", "normalize", "rescale", "squash"]
 
 
 def normalize(x: Tensor, norm: Norm, dim: int = -1) -> Tensor:
@@ -53,8 +23,7 @@ def normalize(x: Tensor, norm: Norm, dim: int = -1) -> Tensor:
     """
     check_vectors("x", x)
     check_choice("norm", norm, NORMS)
-    small, scale = rescale(widen(x), dim)
-    return (small * gain((small * small).sum(dim, keepdim=True), scale, norm)).to(x.dtype)
+    return resize(widen(x), norm, dim).to(x.dtype)
 
 
 def squash(x: Tensor, dim: int = -1) -> Tensor:
@@ -75,6 +44,4 @@ def length(x: Tensor, dim: int = -1) -> Tensor:
         tensor([5., 0.])
     """
     check_vectors("x", x)
-    small, scale = rescale(widen(x), dim)
-    root, nonzero = _root((small * small).sum(dim, keepdim=True))
-    return (scale * root * nonzero).squeeze(dim).to(x.dtype)
+    return resize(widen(x), "length", dim).to(x.dtype)

@@ -1,37 +1,13 @@
 """The steps of SOM routing: parents compete for votes, then move toward what they won."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
 
-import torch
+import torch  # noqa: F401 (the examples use it)
 from torch import Tensor
 
 from somcaps._checks import check_choice, check_int, check_vectors
-from somcaps._precision import widen
-
-Winners = Literal["hard", "softmax", "tanh"]
-WINNERS: tuple[Winners, ...] = get_args(Winners)
-
-
-def _batch_last(x: Tensor) -> Tensor:
-    """View ``(batch, ..., parents)`` as ``(..., parents, batch)``.
-
-    That is how `Votes.similarity` lies in memory. A reduction over the few parents then runs
-    along whole rows of the batch, several times faster than one over a short last axis.
-    """
-    return x.movedim(0, -1) if x.dim() > 1 else x[:, None]
-
-
-def _batch_first(x: Tensor, like: Tensor) -> Tensor:
-    return (x.movedim(-1, 0) if like.dim() > 1 else x[:, 0]).to(like.dtype)
-
-
-def _best(similarity: Tensor, priority: Tensor) -> Tensor:
-    """Mark the largest entry along axis -2; among equals, the one of the highest positive priority."""
-    # Float comparisons in place are vectorised; argmax and bool masks are 10 to 40 times slower on a CPU.
-    tied = similarity.clone().eq_(similarity.amax(-2, keepdim=True)).mul_(priority)
-    # The clamp leaves a vote with a NaN similarity without a winner, where it would have them all.
-    return tied.eq_(tied.amax(-2, keepdim=True).clamp_min(1))
+from somcaps.ops import winners as plain
+from somcaps.ops.winners import WINNERS, Winners
 
 
 def rank_masks(similarity: Tensor, ranks: int, winners: Winners = "hard") -> list[Tensor]:
@@ -51,19 +27,7 @@ def rank_masks(similarity: Tensor, ranks: int, winners: Winners = "hard") -> lis
     num_parents = similarity.shape[-1]
     if check_int("ranks", ranks) > num_parents:
         raise ValueError(f"ranks must be at most the number of parents, {num_parents}, got {ranks}")
-    if winners != "hard":
-        soft = _batch_first(_batch_last(similarity).softmax(-2), similarity)
-        return [soft if winners == "softmax" else 2 * soft - 1] * ranks
-
-    rest = _batch_last(widen(similarity.detach()))
-    priority = torch.arange(num_parents, 0, -1, device=rest.device, dtype=rest.dtype)[:, None]
-    masks = [_best(rest, priority)]
-    for _ in range(ranks - 1):
-        rest = rest.masked_fill(masks[-1].bool(), -torch.inf)
-        # An earlier winner may still tie with similarities of -inf, so it loses its priority too.
-        priority = torch.addcmul(priority, priority, masks[-1], value=-1)
-        masks.append(_best(rest, priority))
-    return [_batch_first(mask, similarity) for mask in masks]
+    return plain.rank_masks(similarity, ranks, winners)
 
 
 def winner_mask(similarity: Tensor, winners: Winners = "hard") -> Tensor:
@@ -95,10 +59,7 @@ def rank_weights(masks: Sequence[Tensor], thetas: Sequence[float]) -> Tensor:
     """
     if not thetas or len(masks) != len(thetas):
         raise ValueError(f"thetas must hold one weight for each of the {len(masks)} masks, got {len(thetas)}")
-    weights = masks[0] if thetas[0] == 1 else masks[0] * thetas[0]
-    for mask, theta in zip(masks[1:], thetas[1:], strict=True):
-        weights = weights.add(mask, alpha=theta)
-    return weights
+    return plain.neighbourhood(masks, thetas)
 
 
 def win_ratio(wins: Tensor, num_votes: Tensor) -> Tensor:

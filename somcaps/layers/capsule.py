@@ -1,18 +1,19 @@
 """A vote layer and a router, joined so that the votes need not be formed."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from somcaps._checks import check_flag, check_floats, check_mask
-from somcaps._precision import no_autocast, widen
+from somcaps._checks import check_choice, check_flag, check_floats, check_mask
+from somcaps._options import Configured, Option
+from somcaps._precision import no_autocast
 from somcaps.layers.voting import VoteLayer
+from somcaps.ops.dispatch import REQUESTS, Backend, choose
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing.base import Router
-from somcaps.routing.som import SOMRouting
-from somcaps.votes import FactoredVotes
+from somcaps.votes import FactoredVotes, StoredVotes, Votes
 from somcaps.votes.base import repeat_mask, zero_absent
 
 
@@ -30,16 +31,28 @@ def is_plain(module: nn.Module, base: type[nn.Module]) -> bool:
     )
 
 
-class CapsuleLayer(nn.Module):
+def _is_lazy(module: nn.Module) -> bool:
+    """Return whether ``module`` has a ``lazy_votes`` that was written for the ``forward`` that it would run."""
+    for base in type(module).__mro__:
+        if "lazy_votes" in base.__dict__:
+            return is_plain(module, base) if issubclass(base, nn.Module) else False
+    return False
+
+
+class CapsuleLayer(Configured):
     """``routing(votes(children))``, without forming the votes where nobody could tell.
 
-    The votes are skipped when ``votes`` is a `ReducedVotes` or `SharedVotes`, ``routing`` is a `Router`,
+    The votes are skipped when ``votes`` has a method ``lazy_votes``, as ours do, ``routing`` is a `Router`,
     and neither has hooks or an overridden ``forward``. Any other two modules are simply called in turn.
+    `somcaps.explain` tells what a layer does, and why.
 
     Args:
         votes: Takes children ``(B, I, Di)`` to votes.
         routing: Takes votes to a `Routed`. It is passed ``mask=`` only when this layer is.
         fused: False always forms the votes.
+        backend: "auto" takes the fastest that can serve, unless ``SOMCAPS_BACKEND`` names one. "cpp" and
+            "triton" are compiled kernels, and raise an error where they cannot serve. "torch" is the
+            vote-free path in PyTorch, and "reference" forms the votes.
         device: If given, both modules are moved there.
         dtype: If given, both modules are converted to it.
 
@@ -49,11 +62,15 @@ class CapsuleLayer(nn.Module):
         - output: `Routed` scores ``(B, J)`` and capsules ``(B, J, D)``.
 
     Examples:
-        >>> from somcaps import ReducedVotes
+        >>> from somcaps import ReducedVotes, SOMRouting
         >>> layer = CapsuleLayer(ReducedVotes(32, 8, 10, 16), SOMRouting(10, 16))
         >>> layer(torch.randn(4, 32, 8)).scores.shape
         torch.Size([4, 10])
     """
+
+    backend: Backend = "auto"
+
+    _options: ClassVar = {"fused": Option(check_flag), "backend": Option(check_choice, REQUESTS)}
 
     def __init__(
         self,
@@ -61,6 +78,7 @@ class CapsuleLayer(nn.Module):
         routing: nn.Module,
         *,
         fused: bool = True,
+        backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -74,9 +92,10 @@ class CapsuleLayer(nn.Module):
             )
         self.votes: Any = votes
         self.routing: Any = routing
-        self.fused = check_flag("fused", fused)
-        if isinstance(votes, VoteLayer) and isinstance(routing, Router) and self._is_plain():
-            routing._check_fit(1 if votes.shared else votes._columns, votes.dim)
+        self.fused = fused
+        self.backend = backend
+        if isinstance(votes, VoteLayer) and isinstance(routing, Router) and self._obstacle() is None:
+            routing.check_fit(*votes.vote_shape)
         if device is not None or dtype is not None:
             self.to(device=device, dtype=dtype)
 
@@ -86,17 +105,18 @@ class CapsuleLayer(nn.Module):
                 module.reset_parameters()
 
     def forward(self, children: Tensor | Routed, mask: Tensor | None = None) -> Routed:
-        if self.fused and self._is_plain():
-            children = self.votes._read(children)
-            return self.routing._run(self._factored(children, mask), children.dtype)
+        why = self._obstacle() if self.fused else "fused=False forms the votes"
+        if why is None:
+            return self.routing(self._lazy(children, mask, self.backend))
+        choose("routing", self.backend, (), formed=why)
         votes, keywords = self._formed(children, mask)
         return self.routing(votes, **keywords)
 
     @torch.no_grad()
     def assignments(self, children: Tensor | Routed, mask: Tensor | None = None) -> Tensor:
         """Return each vote's final weight for each parent, ``(B, N, J)``; see `Router.assignments`."""
-        if self.fused and self._is_plain() and type(self.routing).assignments is Router.assignments:
-            return self.routing._assignments(self._factored(self.votes._read(children), mask))
+        if self.fused and self._obstacle() is None and type(self.routing).assignments is Router.assignments:
+            return self.routing.assignments(self._lazy(children, mask, "torch"))  # no kernel keeps them
         votes, keywords = self._formed(children, mask)
         return self.routing.assignments(votes, **keywords)
 
@@ -107,47 +127,53 @@ class CapsuleLayer(nn.Module):
         Raises:
             ValueError: If the scores are not linear in the children. The message says why.
         """
-        why = None
-        if not isinstance(self.routing, SOMRouting):
-            why = (
-                f"only SOMRouting's scores are linear in the votes, and this is {type(self.routing).__name__}"
-            )
-        elif not (is_plain(self, CapsuleLayer) and self._is_plain()) or (
-            type(self.routing).route is not SOMRouting.route
-        ):
-            why = "a hook, an overridden method or a vote layer of your own could compute anything"
-        elif self.routing._rule.vote_norm is not None:
-            why = f"vote_norm={self.routing._rule.vote_norm!r} makes the scores non-linear in the children"
-        if why is not None:
-            raise ValueError(f"this layer has no equal nn.Linear: {why}")
-        weight = self.votes.weight
-        votes = FactoredVotes(widen(weight.new_empty(0, *weight.shape[2:])), widen(weight), self.votes.shared)
-        with no_autocast(weight.device):
-            matrix = self.routing._rule.reduce(votes.linear_map(self.routing.parents.to(votes.dtype)), votes)
+        try:
+            weight, votes = self._factors()
+            with no_autocast(weight.device):
+                matrix = self.routing.linear_map(votes)
+        except ValueError as error:
+            raise ValueError(f"this layer has no equal nn.Linear: {error}") from None
         linear = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
         linear.weight = nn.Parameter(matrix.to(weight.dtype))
         return linear
 
-    def _is_plain(self) -> bool:
-        return is_plain(self.votes, VoteLayer) and is_plain(self.routing, Router)
+    def _factors(self) -> tuple[Tensor, FactoredVotes]:
+        """Return the vote matrices, and their votes on an empty batch."""
+        if is_plain(self, CapsuleLayer) and self._obstacle() is None and is_plain(self.votes, VoteLayer):
+            weight = self.votes.weight
+            return weight, self.votes.lazy_votes(weight.new_empty(0, *weight.shape[2:]))
+        raise ValueError("a hook, an overridden method or a module of your own could compute anything")
 
-    def _factored(self, children: Tensor, mask: Tensor | None) -> FactoredVotes:
+    def _obstacle(self) -> str | None:
+        """Return why the two modules must be called in turn, on formed votes, if they must."""
+        if not _is_lazy(self.votes):
+            return "the vote layer has no lazy_votes, or has a hook or an overridden forward"
+        if not is_plain(self.routing, Router):
+            return "the router is no Router, or has a hook or an overridden forward"
+        return None
+
+    def _present(self, x: Tensor | Routed, mask: Tensor | None) -> Tensor:
+        """Return the children, zeroed before any product, or an absent NaN would reach the matrices' gradient."""
+        children = capsules_of(x)
         if mask is not None:
-            check_mask(mask, children.shape[:2])
-        weight = widen(self.votes._weight_for(children))
-        children = zero_absent(children, mask).to(weight.dtype).contiguous()
-        votes = FactoredVotes(children, weight, self.votes.shared, mask)
-        self.routing._check_fit(votes.shape[2], votes.shape[3])
+            check_mask(mask, check_floats("children", children, ("batch", "children", "dim")).shape[:2])
+        return zero_absent(children, mask)
+
+    def _lazy(self, x: Tensor | Routed, mask: Tensor | None, backend: str) -> Votes:
+        votes = self.votes.lazy_votes(self._present(x, mask), mask)
+        if not isinstance(votes, Votes):
+            name = f"{type(self.votes).__name__}.lazy_votes"
+            raise TypeError(f"{name} must return a Votes, got {type(votes).__name__}")
+        votes.backend = backend
+        if isinstance(votes, StoredVotes):
+            choose("routing", backend, (), formed="the vote layer hands over formed votes")
         return votes
 
     def _formed(self, x: Tensor | Routed, mask: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the votes, and the keywords that go with them to the router."""
-        children = capsules_of(x)
+        votes = self.votes(self._present(x, mask))
         if mask is None:
-            return self.votes(children), {}
-        check_mask(mask, check_floats("children", children, ("batch", "children", "dim")).shape[:2])
-        # Zeroed before the product, or an absent NaN would reach the gradient of the matrices.
-        votes = self.votes(zero_absent(children, mask))
+            return votes, {}
         if mask.shape[1] == 0 or votes.shape[1] == mask.shape[1]:
             return votes, {"mask": mask}
         if votes.shape[1] % mask.shape[1] != 0:
@@ -158,4 +184,5 @@ class CapsuleLayer(nn.Module):
         return votes, {"mask": repeat_mask(mask, votes.shape[1] // mask.shape[1])}
 
     def extra_repr(self) -> str:
-        return "" if self.fused else "fused=False"
+        options = [] if self.fused else ["fused=False"]
+        return ", ".join(options if self.backend == "auto" else [*options, f"backend={self.backend!r}"])

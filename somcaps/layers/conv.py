@@ -1,18 +1,29 @@
 """Routing over local windows of a grid of capsules."""
 
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor, nn
 
-from somcaps._checks import check_floats, check_int, check_mask, check_pair, check_shape
+from somcaps._checks import (
+    check_choice,
+    check_flag,
+    check_floats,
+    check_int,
+    check_mask,
+    check_pair,
+    check_shape,
+)
+from somcaps._options import Configured, Option
 from somcaps.layers.capsule import CapsuleLayer
 from somcaps.layers.primary import Pair, output_grid
 from somcaps.layers.voting import ReducedVotes
+from somcaps.ops.dispatch import REQUESTS, Backend
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing.base import Router
-from somcaps.routing.som import SOMRouting
 
 
-class ConvCapsuleLayer(nn.Module):
+class ConvCapsuleLayer(Configured):
     """One `CapsuleLayer`, applied to every window of a grid of capsules.
 
     Each window is routed alone, with the same matrices. A child that lies in several windows votes fully in
@@ -28,6 +39,7 @@ class ConvCapsuleLayer(nn.Module):
         stride: Likewise.
         padding: Likewise, as numbers. Padded children are absent.
         fused: As in `CapsuleLayer`.
+        backend: Likewise.
         device: If given, the router is moved there too.
         dtype: If given, the router is converted too.
 
@@ -49,6 +61,21 @@ class ConvCapsuleLayer(nn.Module):
         ((3, 3), torch.Size([2, 45, 12]))
     """
 
+    in_grid: tuple[int, int]
+    child_dim: int
+    num_types: int
+    kernel_size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+
+    _options: ClassVar = {
+        **{name: Option(check_int, fixed=True) for name in ("num_types", "child_dim")},
+        **{name: Option(check_pair, fixed=True) for name in ("in_grid", "kernel_size", "stride")},
+        "padding": Option(check_pair, 0, fixed=True),
+        "fused": Option(check_flag),
+        "backend": Option(check_choice, REQUESTS),
+    }
+
     def __init__(
         self,
         in_grid: Pair,
@@ -60,23 +87,20 @@ class ConvCapsuleLayer(nn.Module):
         padding: Pair = 0,
         *,
         fused: bool = True,
+        backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(routing, Router):
             raise TypeError(f"routing must be a somcaps.Router, got {type(routing).__name__}")
-        if isinstance(routing, SOMRouting):
+        if not routing.per_sample:
             raise TypeError(
-                "routing must be a per-sample router such as PerSampleSOMRouting, got SOMRouting, whose "
-                "capsules are its shared map: the same for every window of every sample"
+                f"routing must be a per-sample router such as PerSampleSOMRouting, got {type(routing).__name__}, "
+                "whose capsules are its shared map: the same for every window of every sample"
             )
-        self.in_grid = check_pair("in_grid", in_grid)
-        self.num_types = check_int("num_types", num_types)
-        self.child_dim = check_int("child_dim", child_dim)
-        self.kernel_size = check_pair("kernel_size", kernel_size)
-        self.stride = check_pair("stride", stride)
-        self.padding = check_pair("padding", padding, 0)
+        self._configure(in_grid=in_grid, num_types=num_types, child_dim=child_dim)
+        self._configure(kernel_size=kernel_size, stride=stride, padding=padding)
         self.out_grid = output_grid(*self.in_grid, self.kernel_size, self.stride, self.padding)
         self.num_outputs = self.out_grid[0] * self.out_grid[1] * routing.num_parents
         self._num_children = self.in_grid[0] * self.in_grid[1] * self.num_types
@@ -87,7 +111,11 @@ class ConvCapsuleLayer(nn.Module):
         votes = ReducedVotes(
             per_window, child_dim, routing.num_parents, routing.dim, gain=gain, device=device, dtype=dtype
         )
-        self.window = CapsuleLayer(votes, routing, fused=fused, device=device, dtype=dtype)
+        self.window = CapsuleLayer(votes, routing, fused=fused, backend=backend, device=device, dtype=dtype)
+
+    def _admit(self, name: str, value: Any) -> None:
+        if name in ("fused", "backend"):
+            setattr(self.window, name, value)
 
     def reset_parameters(self) -> None:
         self.window.reset_parameters()

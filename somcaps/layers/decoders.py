@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_floats, check_int
+from somcaps._options import Configured, Option
 from somcaps.routed import Routed, capsules_of
 
 
@@ -17,16 +18,23 @@ def _sizes(name: str, value: Any, example: str) -> tuple[int, ...]:
     return tuple(check_int(f"each of {name}", size) for size in value)
 
 
-class _Decoder(nn.Module):
+class _Decoder(Configured):
     """Flattened capsules through ``layers``, then a sigmoid."""
 
     layers: nn.Sequential
+    image_shape: tuple[int, ...]
+
+    _options: ClassVar = {
+        "num_parents": Option(check_int),
+        "dim": Option(check_int),
+        "image_shape": Option(_sizes, "(1, 28, 28)", fixed=True),
+    }
 
     def __init__(self, num_parents: int, dim: int, image_shape: Sequence[int]) -> None:
         super().__init__()
-        self.num_parents = check_int("num_parents", num_parents)
-        self.dim = check_int("dim", dim)
-        self.image_shape = _sizes("image_shape", image_shape, "(1, 28, 28)")
+        self.num_parents = num_parents
+        self.dim = dim
+        self._configure(image_shape=image_shape)
         if len(self.image_shape) != 3:
             raise ValueError(f"image_shape must be (channels, height, width), got {self.image_shape}")
 

@@ -1,13 +1,16 @@
 """The losses as modules."""
 
-from torch import Tensor, nn
+from typing import ClassVar
 
-from somcaps._checks import check_choice
+from torch import Tensor
+
+from somcaps._checks import check_choice, check_number
+from somcaps._options import Configured, Option
 from somcaps.functional.losses import REDUCTIONS, Reduction, check_margins, margin_loss, reconstruction_loss
 from somcaps.routed import Routed
 
 
-class MarginLoss(nn.Module):
+class MarginLoss(Configured):
     """`somcaps.functional.margin_loss`, which describes the options, as a module.
 
     Examples:
@@ -15,6 +18,13 @@ class MarginLoss(nn.Module):
         >>> MarginLoss()(torch.tensor([[0.7, 0.3]]), torch.tensor([0]))
         tensor(0.0600)
     """
+
+    _options: ClassVar = {
+        "positive": Option(check_number),
+        "negative": Option(check_number),
+        "absent_weight": Option(check_number, 0),
+        "reduction": Option(check_choice, REDUCTIONS),
+    }
 
     def __init__(
         self,
@@ -26,7 +36,7 @@ class MarginLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.positive, self.negative, self.absent_weight = check_margins(positive, negative, absent_weight)
-        self.reduction = check_choice("reduction", reduction, REDUCTIONS)
+        self.reduction = reduction
 
     def forward(self, scores: Tensor | Routed, target: Tensor) -> Tensor:
         return margin_loss(
@@ -45,7 +55,7 @@ class MarginLoss(nn.Module):
         )
 
 
-class ReconstructionLoss(nn.Module):
+class ReconstructionLoss(Configured):
     """`somcaps.functional.reconstruction_loss`, which describes the option, as a module.
 
     Examples:
@@ -54,9 +64,11 @@ class ReconstructionLoss(nn.Module):
         tensor(9.)
     """
 
+    _options: ClassVar = {"reduction": Option(check_choice, REDUCTIONS)}
+
     def __init__(self, *, reduction: Reduction = "mean") -> None:
         super().__init__()
-        self.reduction = check_choice("reduction", reduction, REDUCTIONS)
+        self.reduction = reduction
 
     def forward(self, reconstructions: Tensor, images: Tensor) -> Tensor:
         return reconstruction_loss(reconstructions, images, reduction=self.reduction)

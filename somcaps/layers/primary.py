@@ -1,9 +1,12 @@
 """The first capsules, from a feature map."""
 
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_floats, check_int, check_pair
+from somcaps._options import Configured, Option
 from somcaps.functional import squash
 
 Pair = int | tuple[int, int]
@@ -22,7 +25,7 @@ def output_grid(
     return spare[0] // stride[0] + 1, spare[1] // stride[1] + 1
 
 
-class PrimaryCaps(nn.Module):
+class PrimaryCaps(Configured):
     """A convolution whose channels, at each position, are cut into capsules and squashed.
 
     Args:
@@ -43,6 +46,20 @@ class PrimaryCaps(nn.Module):
         (1152, (6, 6))
     """
 
+    in_channels: int
+    dim: int
+    num_types: int
+    kernel_size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+
+    _options: ClassVar = {
+        **{name: Option(check_int) for name in ("in_channels", "num_types", "dim")},
+        "kernel_size": Option(check_pair, fixed=True),
+        "stride": Option(check_pair),
+        "padding": Option(check_pair, 0),
+    }
+
     def __init__(
         self,
         in_channels: int,
@@ -56,12 +73,8 @@ class PrimaryCaps(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_channels = check_int("in_channels", in_channels)
-        self.num_types = check_int("num_types", num_types)
-        self.dim = check_int("dim", dim)
-        self.kernel_size = check_pair("kernel_size", kernel_size)
-        self.stride = check_pair("stride", stride)
-        self.padding = check_pair("padding", padding, 0)
+        self._configure(in_channels=in_channels, num_types=num_types, dim=dim)
+        self._configure(kernel_size=kernel_size, stride=stride, padding=padding)
         self.conv = nn.Conv2d(
             in_channels,
             num_types * dim,
@@ -71,6 +84,10 @@ class PrimaryCaps(nn.Module):
             device=device,
             dtype=dtype,
         )
+
+    def _admit(self, name: str, value: Any) -> None:
+        if name in ("stride", "padding") and "conv" in self._modules:
+            setattr(self.conv, name, value)
 
     def reset_parameters(self) -> None:
         self.conv.reset_parameters()

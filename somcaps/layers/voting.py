@@ -7,15 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_floats, check_int, check_number
+from somcaps._options import Configured, Option
 from somcaps._precision import autocasting
+from somcaps.ops.reference import form_votes
 from somcaps.routed import Routed, capsules_of
-from somcaps.votes.factored import form_votes
+from somcaps.votes import FactoredVotes, Votes
 
 
-class VoteLayer(nn.Module):
+class VoteLayer(Configured):
     """K matrices for each child: vote k of child i is ``weight[k, :, i] @ children[:, i]``."""
 
     shared: ClassVar[bool]
+
+    _options: ClassVar = {
+        **{name: Option(check_int) for name in ("num_children", "child_dim", "num_parents", "m", "dim")},
+        "gain": Option(check_number, 0, strict=True),
+    }
 
     def __init__(
         self,
@@ -28,10 +35,10 @@ class VoteLayer(nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.num_children = check_int("num_children", num_children)
-        self.child_dim = check_int("child_dim", child_dim)
-        self.dim = check_int("dim", dim)
-        self.gain = check_number("gain", gain, 0, strict=True)
+        self.num_children = num_children
+        self.child_dim = child_dim
+        self.dim = dim
+        self.gain = gain
         self._columns = columns
         # Outputs first, as in nn.Linear: folding a parent in is then a product with long rows.
         self.weight = nn.Parameter(
@@ -64,6 +71,20 @@ class VoteLayer(nn.Module):
     def forward(self, children: Tensor | Routed) -> Tensor:
         children = self._read(children)
         return form_votes(children, self._weight_for(children), self.shared).contiguous()
+
+    def lazy_votes(self, children: Tensor, mask: Tensor | None = None) -> Votes:
+        """Return what `forward` would, as a `Votes` that need not form it.
+
+        Args:
+            children: Shape ``(B, I, Di)``, already zero where ``mask`` ``(B, I)`` is False.
+        """
+        children = self._read(children)
+        return FactoredVotes(children.contiguous(), self._weight_for(children), self.shared, mask)
+
+    @property
+    def vote_shape(self) -> tuple[int, int]:
+        """The last two sizes of the votes."""
+        return 1 if self.shared else self._columns, self.dim
 
     def extra_repr(self) -> str:
         return f"{self.num_children}, {self.child_dim}, {self._columns}, {self.dim}"

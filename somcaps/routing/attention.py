@@ -1,18 +1,20 @@
 """Routing in one step, by the votes' attention to each other."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_int
-from somcaps.functional import length, normalize, winner_mask
+from somcaps._options import Option, optional
+from somcaps.functional import length, normalize
 from somcaps.routed import Routed
-from somcaps.routing.base import Router
+from somcaps.routing.soft import SoftRouter
 from somcaps.votes import Votes
 
 
-class SelfAttentionRouting(Router):
+class SelfAttentionRouting(SoftRouter):
     """The self-attention routing of Efficient-CapsNet (Mazzia, Salvetti and Chiaberge 2021).
 
     With ``c = softmax over parents of (sum over m of V[n, j] . V[m, j]) / sqrt(D)`` and
@@ -38,6 +40,10 @@ class SelfAttentionRouting(Router):
 
     prior: Tensor | None
 
+    _options: ClassVar = {
+        "num_votes": Option(optional, check_int, fixed=True),
+    }
+
     def __init__(
         self,
         num_parents: int,
@@ -48,7 +54,7 @@ class SelfAttentionRouting(Router):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim)
-        self.num_votes = None if num_votes is None else check_int("num_votes", num_votes)
+        self.num_votes = num_votes
         self.register_parameter("prior", None)
         if self.num_votes is not None:
             self.prior = nn.Parameter(torch.empty(self.num_votes, num_parents, device=device, dtype=dtype))
@@ -58,16 +64,26 @@ class SelfAttentionRouting(Router):
         if self.prior is not None:
             nn.init.zeros_(self.prior)
 
-    def assign(self, votes: Votes) -> Tensor:
+    def _last_parents(self, votes: Votes) -> Tensor:
         if self.num_votes is not None and votes.shape[1] != self.num_votes:
             raise ValueError(f"votes must number num_votes={self.num_votes} a sample, got {votes.shape[1]}")
-        couplings = winner_mask(votes.similarity(votes.sum() / math.sqrt(self.dim)), "softmax")
-        prior = self.prior
+        return votes.sum() / math.sqrt(self.dim)
+
+    def assign(self, votes: Votes) -> Tensor:
+        couplings, prior = super().assign(votes), self.prior
         return couplings if prior is None else couplings + prior.to(votes.dtype)
 
     def route(self, votes: Votes) -> Routed:
-        total = votes.weighted_sum(self.assign(votes))
-        scores = -torch.expm1(-length(total))
+        if self._assigns_as(SelfAttentionRouting):
+            total, prior = self._last_step(votes), self.prior
+            total = total if prior is None else total + votes.common_sum(prior.to(votes.dtype))
+        else:
+            total = self._won(votes)
+        # 1 - exp(-n), in a form that keeps small values in ONNX too, which has no expm1. For large n the
+        # plain form keeps the small gradient.
+        size = length(total)
+        faded = torch.exp(-size)
+        scores = torch.where(size < 1, torch.tanh(size / 2) * (1 + faded), 1 - faded)
         return Routed(scores, scores.unsqueeze(-1) * normalize(total, "unit"))
 
     def extra_repr(self) -> str:

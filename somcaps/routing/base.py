@@ -1,26 +1,27 @@
 """What every routing rule shares."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from somcaps._checks import check_floats, check_int, check_mask
-from somcaps._precision import autocasting, no_autocast, widen
+from somcaps._options import Configured, Option
+from somcaps._precision import autocasting, no_autocast
 from somcaps.routed import Routed
-from somcaps.votes import StoredVotes, Votes
+from somcaps.votes import FactoredVotes, StoredVotes, Votes
 from somcaps.votes.base import zero_absent
 
 T = TypeVar("T")
 
 
 def _check_option(check: Callable[..., T], name: str, limits: tuple, keywords: dict, value: Any) -> T:
+    """Routers that were pickled in format 1 name this function."""
     return check(name, value, *limits, **keywords)
 
 
-class Router(nn.Module):
+class Router(Configured):
     """The base class of routing rules.
 
     A rule implements :meth:`route`, and :meth:`assign` if it can say where each vote went. Input checks,
@@ -33,14 +34,18 @@ class Router(nn.Module):
         dtype: Likewise.
 
     Shape:
-        - votes: ``(B, N, J, D)``, or ``(B, N, 1, D)`` if every parent sees every vote.
-        - mask: ``(B, N)``, True where a vote is present.
+        - votes: ``(B, N, J, D)``, or ``(B, N, 1, D)`` if every parent sees every vote; or a `Votes`.
+        - mask: ``(B, N)``, True where a vote is present. A `Votes` has its own.
         - output: `Routed` scores ``(B, J)`` and capsules ``(B, J, D)``, in the type of the votes, or in
           float32 under autocast.
     """
 
     #: Whether the rule can tell its parents apart when they all see the same votes.
     takes_shared_votes: ClassVar[bool] = False
+    #: Whether its capsules depend on the sample, so that further layers can be built on them.
+    per_sample: ClassVar[bool] = True
+
+    _options: ClassVar = {"num_parents": Option(check_int), "dim": Option(check_int)}
 
     def __init__(
         self,
@@ -51,18 +56,20 @@ class Router(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._checks: dict[str, Callable[[Any], Any]] = {}
-        self.num_parents = check_int("num_parents", num_parents)
-        self.dim = check_int("dim", dim)
+        self.num_parents = num_parents
+        self.dim = dim
 
     def _checked(self, check: Callable[..., T], name: str, value: Any, *limits: Any, **keywords: Any) -> T:
-        """Return an option's checked value, and check in the same way any that is assigned to it later."""
-        self._checks[name] = partial(_check_option, check, name, limits, keywords)
-        return self._checks[name](value)
+        """Add an `Option` to this one router, as subclasses written for version 0.1 do, and check ``value``."""
+        self._known = {**self._known, name: Option(check, *limits, **keywords)}
+        return check(name, value, *limits, **keywords)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        check = self.__dict__.get("_checks", {}).get(name)
-        super().__setattr__(name, value if check is None else check(value))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = state.pop("_checks", {})  # format 1 kept the checks with each router
+        super().__setstate__(state)
+        for check, name, limits, keywords in (each.args for each in stored.values()):
+            if name not in self._known:
+                self._checked(check, name, getattr(self, name), *limits, **keywords)
 
     def reset_parameters(self) -> None:
         """Draw the rule's state afresh, if it has any."""
@@ -75,22 +82,28 @@ class Router(nn.Module):
         """Return each vote's weight for each parent, ``(B, N, J)``, changing no state."""
         raise NotImplementedError(f"{type(self).__name__} must implement assign(votes) to report assignments")
 
-    def forward(self, votes: Tensor, mask: Tensor | None = None) -> Routed:
-        return self._run(self._stored(votes, mask), votes.dtype)
+    def linear_map(self, votes: FactoredVotes) -> Tensor:
+        """Return the ``(J, I * Di)`` matrix that takes flattened children to the scores in eval mode.
 
-    def assignments(self, votes: Tensor, mask: Tensor | None = None) -> Tensor:
+        Raises:
+            ValueError: If the scores are not linear in the children. The message says why.
+        """
+        raise ValueError(
+            f"only SOMRouting's scores are linear in the votes, and this is {type(self).__name__}"
+        )
+
+    def assignments(self, votes: Tensor | Votes, mask: Tensor | None = None) -> Tensor:
         """Return each vote's final weight for each parent, ``(B, N, J)``, and zero for an absent vote.
 
         This routes again, changes no state and keeps no graph, so `forward` pays nothing for it.
         """
-        return self._assignments(self._stored(votes, mask))
-
-    def _assignments(self, votes: Votes) -> Tensor:
+        votes = self._read(votes, mask)
         with torch.no_grad(), no_autocast(votes.device):
             return votes.drop_absent(self.assign(votes)).contiguous()
 
-    def _run(self, votes: Votes, dtype: torch.dtype) -> Routed:
-        dtype = votes.dtype if autocasting(votes.device) else dtype
+    def forward(self, votes: Tensor | Votes, mask: Tensor | None = None) -> Routed:
+        votes = self._read(votes, mask)
+        dtype = votes.dtype if autocasting(votes.device) else votes.source_dtype
         with no_autocast(votes.device):
             routed = self.route(votes)
         name, batch = f"{type(self).__name__}.route", votes.shape[0]
@@ -103,14 +116,19 @@ class Router(nn.Module):
         """Give the outputs their type, and a layout on which ``.view`` works."""
         return Routed(routed.scores.to(dtype).contiguous(), routed.capsules.to(dtype).contiguous())
 
-    def _stored(self, votes: Tensor, mask: Tensor | None) -> Votes:
+    def _read(self, votes: Tensor | Votes, mask: Tensor | None) -> Votes:
+        if isinstance(votes, Votes):
+            if mask is not None:
+                raise ValueError("mask must be None beside a Votes, which has its own, got a mask")
+            self.check_fit(votes.shape[2], votes.shape[3])
+            return votes
         check_floats("votes", votes, ("batch", "votes", "parents or 1", "dim"))
-        self._check_fit(votes.shape[2], votes.shape[3])
+        self.check_fit(votes.shape[2], votes.shape[3])
         if mask is not None:
             check_mask(mask, votes.shape[:2])
-        return StoredVotes(widen(zero_absent(votes, mask)), mask)
+        return StoredVotes(zero_absent(votes, mask), mask)
 
-    def _check_fit(self, columns: int, dim: int) -> None:
+    def check_fit(self, columns: int, dim: int) -> None:
         """Refuse votes ``(B, N, columns, dim)`` that this router cannot route."""
         if dim != self.dim or columns not in (1, self.num_parents):
             raise ValueError(

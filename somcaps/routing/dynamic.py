@@ -1,16 +1,19 @@
 """Routing by agreement."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
 from somcaps._checks import check_flag, check_int
-from somcaps.functional import length, squash, winner_mask
+from somcaps._options import Option
+from somcaps.functional import length, squash
 from somcaps.routed import Routed
-from somcaps.routing.base import Router
+from somcaps.routing.soft import SoftRouter
 from somcaps.votes import Votes
 
 
-class DynamicRouting(Router):
+class DynamicRouting(SoftRouter):
     """Dynamic routing (Sabour, Frosst and Hinton 2017).
 
     From logits b = 0, each iteration sets ``c = softmax over parents of b``,
@@ -29,6 +32,11 @@ class DynamicRouting(Router):
         torch.Size([4, 10])
     """
 
+    _options: ClassVar = {
+        "iterations": Option(check_int),
+        "detach": Option(check_flag),
+    }
+
     def __init__(
         self,
         num_parents: int,
@@ -40,23 +48,20 @@ class DynamicRouting(Router):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim)
-        self.iterations = self._checked(check_int, "iterations", iterations)
-        self.detach = self._checked(check_flag, "detach", detach)
+        self.iterations = iterations
+        self.detach = detach
 
-    def assign(self, votes: Votes) -> Tensor:
+    def _last_parents(self, votes: Votes) -> Tensor | None:
         if self.iterations == 1:
-            return torch.full(votes.shape[:3], 1 / self.num_parents, dtype=votes.dtype, device=votes.device)
+            return None
         # The logits are linear in the capsules, so add the capsules up and never store the logits.
         total = squash(votes.sum() / self.num_parents)
         for _ in range(self.iterations - 2):
-            total = total + squash(votes.weighted_sum(winner_mask(votes.similarity(total), "softmax")))
-        return winner_mask(votes.similarity(total), "softmax")
+            total = total + squash(votes.soft_step(total))
+        return total
 
     def route(self, votes: Votes) -> Routed:
-        if self.iterations == 1:
-            capsules = squash(votes.sum() / self.num_parents)
-        else:
-            capsules = squash(votes.weighted_sum(self.assign(votes.detach() if self.detach else votes)))
+        capsules = squash(self._won(votes, self.detach) if self.iterations > 1 else self._last_step(votes))
         return Routed(length(capsules), capsules)
 
     def extra_repr(self) -> str:

@@ -1,11 +1,13 @@
 """Routing by fitting a mixture of Gaussians to the votes."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_int, check_number
+from somcaps._options import Option
 from somcaps.functional import length, normalize, winner_mask
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
@@ -53,6 +55,12 @@ class EMRouting(Router):
         torch.Size([4, 10])
     """
 
+    _options: ClassVar = {
+        "iterations": Option(check_int),
+        "inverse_temperature": Option(check_number, 0, strict=True),
+        "min_variance": Option(check_number, 0, strict=True),
+    }
+
     def __init__(
         self,
         num_parents: int,
@@ -65,11 +73,9 @@ class EMRouting(Router):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim)
-        self.iterations = self._checked(check_int, "iterations", iterations)
-        self.inverse_temperature = self._checked(
-            check_number, "inverse_temperature", inverse_temperature, 0, strict=True
-        )
-        self.min_variance = self._checked(check_number, "min_variance", min_variance, 0, strict=True)
+        self.iterations = iterations
+        self.inverse_temperature = inverse_temperature
+        self.min_variance = min_variance
         self.beta_a = nn.Parameter(torch.empty(num_parents, device=device, dtype=dtype))
         self.beta_u = nn.Parameter(torch.empty(num_parents, device=device, dtype=dtype))
         self.reset_parameters()
@@ -102,7 +108,8 @@ class EMRouting(Router):
                 fit = moments.similarity(torch.cat([mean / variance, -0.5 / variance], -1))
                 offset = -nn.functional.softplus(-logits) - spread - (mean.square() / variance).sum(-1) / 2
                 shares = winner_mask(fit + offset.unsqueeze(1), "softmax")
-        scores = logits.sigmoid() * (total > 0)
+        # The sigmoid, in a form that keeps small values in onnxruntime too.
+        scores = torch.exp(-nn.functional.softplus(-logits)) * (total > 0)
         return Routed(scores, scores.unsqueeze(-1) * normalize(mean, "unit")), shares
 
     def _split(self, votes: Votes) -> tuple[Votes, Tensor, Tensor]:

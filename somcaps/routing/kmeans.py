@@ -1,18 +1,19 @@
 """Routing as soft k-means under the cosine similarity."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from somcaps._checks import check_choice, check_int
-from somcaps.functional import length, normalize, squash, winner_mask
+from somcaps._options import Option
+from somcaps.functional import length, normalize, squash
 from somcaps.routed import Routed
-from somcaps.routing.base import Router
+from somcaps.routing.soft import SoftRouter
 from somcaps.votes import Votes
 
 
-class KMeansRouting(Router):
+class KMeansRouting(SoftRouter):
     """K-means routing (Ren and Lu 2018).
 
     From ``s[j] = sum over n of V[n, j]``, each iteration sets
@@ -34,6 +35,11 @@ class KMeansRouting(Router):
         torch.Size([4, 10])
     """
 
+    _options: ClassVar = {
+        "iterations": Option(check_int),
+        "similarity": Option(check_choice, ("cosine", "dot")),
+    }
+
     def __init__(
         self,
         num_parents: int,
@@ -45,22 +51,20 @@ class KMeansRouting(Router):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim)
-        self.iterations = self._checked(check_int, "iterations", iterations)
-        self.similarity = self._checked(check_choice, "similarity", similarity, ("cosine", "dot"))
+        self.iterations = iterations
+        self.similarity = similarity
 
-    def assign(self, votes: Votes) -> Tensor:
-        compared = votes.normalized("unit") if self.similarity == "cosine" else votes
+    def _by_cosine(self) -> bool:
+        return self.similarity == "cosine"
 
-        def couple(centres: Tensor) -> Tensor:
-            return winner_mask(compared.similarity(normalize(centres, "unit")), "softmax")
-
-        couplings = couple(votes.sum())
+    def _last_parents(self, votes: Votes) -> Tensor:
+        centres = votes.sum()
         for _ in range(self.iterations - 1):
-            couplings = couple(votes.weighted_sum(couplings))
-        return couplings
+            centres = votes.soft_step(normalize(centres, "unit"), cosine=self._by_cosine())
+        return normalize(centres, "unit")
 
     def route(self, votes: Votes) -> Routed:
-        capsules = squash(votes.weighted_sum(self.assign(votes)))
+        capsules = squash(self._won(votes))
         return Routed(length(capsules), capsules)
 
     def extra_repr(self) -> str:

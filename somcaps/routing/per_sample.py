@@ -1,22 +1,31 @@
 """SOM routing with a map for each sample."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from somcaps._checks import check_choice, check_int, check_number
+from somcaps._options import Option
 from somcaps.functional import length, normalize
 from somcaps.functional.norms import Norm
 from somcaps.functional.som import Winners
+from somcaps.ops.winners import scaled, tally
 from somcaps.routed import Routed
-from somcaps.routing.som_rule import SOMRouter, SOMRule, checked, tally
+from somcaps.routing.som_rule import DEFAULTS, SOMRouter
 from somcaps.votes import Votes
 
-_DEFAULTS = {"batch": SOMRule(iterations=2, winners="softmax", reduction="sum"), "literal": SOMRule()}
+_DEFAULTS = {
+    "batch": DEFAULTS | {"iterations": 2, "winners": "softmax", "reduction": "sum"},
+    "literal": DEFAULTS,
+}
 _SHARPNESS = 2.0
+# The options that each rule would ignore, and the one value that they may have under it.
+_UNUSED: dict[str, dict[str, Any]] = {
+    "batch": {"radical": False, "use_win_ratio": False, "parent_norm": None},
+    "literal": {"sharpness": _SHARPNESS, "capsule_norm": None},
+}
 
 
 class PerSampleSOMRouting(SOMRouter):
@@ -59,6 +68,12 @@ class PerSampleSOMRouting(SOMRouter):
         (torch.Size([4, 10, 16]), False)
     """
 
+    _options: ClassVar = {
+        "rule": Option(check_choice, _DEFAULTS, fixed=True),
+        "sharpness": Option(check_number, 0, strict=True),
+        "capsule_norm": Option(check_choice, (None, "squash", "tanh")),
+    }
+
     def __init__(
         self,
         num_parents: int,
@@ -81,78 +96,77 @@ class PerSampleSOMRouting(SOMRouter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim, device=device, dtype=dtype)
-        self._form = check_choice("rule", rule, _DEFAULTS)
-        self.sharpness = self._checked(check_number, "sharpness", sharpness, 0, strict=True)
-        self.capsule_norm = self._checked(
-            check_choice, "capsule_norm", capsule_norm, (None, "squash", "tanh")
-        )
-        by_rule = {"iterations": iterations, "winners": winners, "reduction": reduction}
-        options: dict[str, Any] = {name: value for name, value in by_rule.items() if value is not None}
-        options.update(lr=lr, thetas=thetas, radical=radical, use_similarity=use_similarity)
-        options.update(use_win_ratio=use_win_ratio, vote_norm=vote_norm, parent_norm=parent_norm)
-        self._rule = checked(replace(_DEFAULTS[rule], **options), num_parents)
-        if rule == "literal":
-            self._refuse(self, sharpness=_SHARPNESS, capsule_norm=None)
+        self.rule = rule
+        self.sharpness = sharpness
+        self.capsule_norm = capsule_norm
+        for name, value in {"iterations": iterations, "winners": winners, "reduction": reduction}.items():
+            setattr(self, name, _DEFAULTS[rule][name] if value is None else value)
+        self._configure(lr=lr, thetas=thetas, radical=radical, use_similarity=use_similarity)
+        self._configure(use_win_ratio=use_win_ratio, vote_norm=vote_norm, parent_norm=parent_norm)
         self.reset_parameters()
 
-    @property
-    def rule(self) -> str:
-        """The rule, which is fixed once the router is built."""
-        return self._form
+    def _admit(self, name: str, value: Any) -> None:
+        super()._admit(name, value)
+        rule = self.__dict__.get("rule")
+        if name == "iterations" and rule == "batch":
+            check_int(name, value)
+        if rule is not None and value != _UNUSED[rule].get(name, value):
+            raise ValueError(
+                f"{name}={value!r} has no meaning under rule={rule!r}; leave it out, or choose the other rule"
+            )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_rule" and self.rule == "batch":
-            check_int("iterations", value.iterations)
-            self._refuse(value, radical=False, use_win_ratio=False, parent_norm=None)
-        super().__setattr__(name, value)
-
-    def _refuse(self, options: object, **defaults: object) -> None:
-        """Raise if one of these options, which the chosen rule would ignore, is not at its default."""
-        for name, default in defaults.items():
-            if getattr(options, name) != default:
-                raise ValueError(
-                    f"{name}={getattr(options, name)!r} has no meaning under rule={self.rule!r}; "
-                    "leave it out, or choose the other rule"
-                )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_form" in state:  # format 1
+            state["rule"] = state.pop("_form")
+        super().__setstate__(state)
 
     def route(self, votes: Votes) -> Routed:
-        votes = self._rule.prepare(votes)
+        votes = self._prepare(votes)
         if self.rule == "literal":
-            parents = self._literal_parents(votes, self._rule.iterations)
-            scores = self._rule.reduce(votes.total_similarity(parents), votes)
+            parents = self._literal_parents(votes, self.iterations)
+            scores = self._reduce(votes.total_similarity(parents), votes)
             return Routed(scores, parents.expand(votes.shape[0], -1, -1).clone())
-        won = votes.weighted_sum(self._batch_weights(votes))
-        if self._rule.reduction == "mean":
+        won = self._won(votes, self._batch_parents(votes))
+        if self.reduction == "mean":
             won = won / votes.count().clamp_min(1).unsqueeze(-1)
         capsules = won if self.capsule_norm is None else normalize(won, self.capsule_norm)
         return Routed(length(capsules), capsules)
 
     def assign(self, votes: Votes) -> Tensor:
-        votes = self._rule.prepare(votes)
+        votes = self._prepare(votes)
         if self.rule == "batch":
-            return self._batch_weights(votes)
-        return self._rule.compete(votes, self._literal_parents(votes, self._rule.iterations - 1))[0]
+            return self._ranking(votes, self._batch_parents(votes))[0]
+        return self._ranking(votes, self._literal_parents(votes, self.iterations - 1))[0]
 
-    def _batch_weights(self, votes: Votes) -> Tensor:
-        """Return A of the last iteration. That of the first has shared parents, and so is cheap."""
-        start = normalize(self.parents.to(votes.dtype), "unit")
-        weights = self._rule.compete(votes, self.sharpness * start)[0]
-        for _ in range(self._rule.iterations - 1):
-            parents = normalize(start + self._rule.lr * votes.weighted_sum(weights), "unit")
-            weights = self._rule.compete(votes, self.sharpness * parents)[0]
-        return weights
+    def _ranking(self, votes: Votes, parents: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return votes.ranking(parents, self.thetas, self.winners, self.use_similarity)
+
+    def _won(self, votes: Votes, parents: Tensor) -> Tensor:
+        """Return each parent's sum of the votes times their pull on it."""
+        if self.winners == "hard" or self.use_similarity:
+            return votes.weighted_sum(self._ranking(votes, parents)[0])
+        won = votes.soft_step(parents)
+        won = won if self.winners == "softmax" else 2 * won - votes.sum()
+        return scaled(won, sum(self.thetas))  # soft winners have no ranks, so the thetas add up
+
+    def _batch_parents(self, votes: Votes) -> Tensor:
+        """Return what the last iteration compares the votes with. The first has shared parents, and is cheap."""
+        start = parents = normalize(self.parents.to(votes.dtype), "unit")
+        for _ in range(self.iterations - 1):
+            parents = normalize(start + scaled(self._won(votes, self.sharpness * parents), self.lr), "unit")
+        return self.sharpness * parents
 
     def _literal_parents(self, votes: Votes, iterations: int) -> Tensor:
         """Return each sample's parents after this many iterations."""
         parents, count = self.parents.to(votes.dtype), votes.count()
         wins = count.new_zeros(())
         for _ in range(iterations):
-            weights, masks = self._rule.compete(votes, parents)
+            pull, masks = self._ranking(votes, parents)
             wins = sum([tally(mask) for mask in masks], wins)
-            parents = self._rule.move(parents, votes.weighted_sum(weights), tally(weights), wins, count)
+            parents = self._move(parents, votes.weighted_sum(pull), tally(pull), wins, count)
         return parents
 
     def extra_repr(self) -> str:
         own = f"sharpness={self.sharpness}, capsule_norm={self.capsule_norm!r}"
         own = own if self.rule == "batch" else "rule='literal'"
-        return ", ".join([super().extra_repr(), own, *self._rule.describe(_DEFAULTS[self.rule])])
+        return ", ".join([super().extra_repr(), own, *self._describe(_DEFAULTS[self.rule])])

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
+from somcaps.ops.modes import exporting
+
 _TRACKER = ModuleTracker()
 
 
@@ -31,7 +33,6 @@ def read_map(parents: Tensor, updates: Tensor, updating: bool) -> Tensor:
         updates: How often it has moved. A map that never has is safe to read twice.
         updating: Whether this call will move it.
     """
-    # Under torch 2.7, `is_exporting` says True to torch.compile as well; the flag behind it does not.
-    if torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True):
+    if exporting():
         return parents.clone()
     return (_read_op if torch.compiler.is_compiling() else _read)(parents, updates, updating)

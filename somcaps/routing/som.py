@@ -2,20 +2,21 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from somcaps._checks import check_flag
+from somcaps._options import Option
 from somcaps.functional import winner_mask
 from somcaps.functional.norms import Norm
 from somcaps.functional.som import Winners
 from somcaps.routed import MapRouted, Routed
 from somcaps.routing.recomputation import read_map
-from somcaps.routing.som_rule import SOMRouter, SOMRule, checked, tally
+from somcaps.routing.som_rule import DEFAULTS, SOMRouter
 from somcaps.routing.sync import add_across_ranks
-from somcaps.votes import Votes
+from somcaps.votes import FactoredVotes, Votes
 
 
 class SOMRouting(SOMRouter):
@@ -56,9 +57,15 @@ class SOMRouting(SOMRouter):
         (torch.Size([4, 10]), torch.Size([4, 10, 16]))
     """
 
+    per_sample = False
     win_counts: Tensor
     skipped_updates: Tensor
     _updates: Tensor
+
+    _options: ClassVar = {
+        "frozen": Option(check_flag),
+        "sync": Option(check_flag),
+    }
 
     def __init__(
         self,
@@ -81,14 +88,11 @@ class SOMRouting(SOMRouter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim, device=device, dtype=dtype)
-        given: Any = thetas
-        rule = SOMRule(
-            lr, iterations, given, winners, radical, use_similarity, use_win_ratio,
-            vote_norm, parent_norm, reduction,
-        )  # fmt: skip
-        self._rule = checked(rule, num_parents)
-        self.frozen = self._checked(check_flag, "frozen", frozen)
-        self.sync = self._checked(check_flag, "sync", sync)
+        self._configure(lr=lr, iterations=iterations, thetas=thetas, winners=winners, radical=radical)
+        self._configure(use_similarity=use_similarity, use_win_ratio=use_win_ratio, vote_norm=vote_norm)
+        self._configure(parent_norm=parent_norm, reduction=reduction)
+        self.frozen = frozen
+        self.sync = sync
         if parent_norm is None and (winners == "tanh" or (radical and use_similarity)):
             fate = "winners='tanh' makes the parents overflow"
             if winners != "tanh":
@@ -115,7 +119,7 @@ class SOMRouting(SOMRouter):
             self._start_counts()  # they described another map, or are still on the meta device
 
     def _replicate_for_data_parallel(self) -> Any:
-        if self.training and not self.frozen and self._rule.iterations > 0:
+        if self.training and not self.frozen and self.iterations > 0:
             warnings.warn(
                 "DataParallel throws away the updates that its replicas make to SOMRouting's map; "
                 "use DistributedDataParallel with sync=True.",
@@ -128,44 +132,48 @@ class SOMRouting(SOMRouter):
         return (self.win_counts == 0).nonzero().flatten()
 
     def route(self, votes: Votes) -> Routed:
-        updating = self.training and not self.frozen and self._rule.iterations > 0
+        updating = self.training and not self.frozen and self.iterations > 0
         parents = read_map(self.parents, self._updates, updating).to(votes.dtype)
-        votes = self._rule.prepare(votes)
+        votes = self._prepare(votes)
         if updating:
-            parents = self._update(votes.detach(), parents)
-        return Routed(self._rule.reduce(votes.total_similarity(parents), votes), parents)
+            parents = self._update(votes, parents)
+        return Routed(self._reduce(votes.total_similarity(parents), votes), parents)
 
     def assign(self, votes: Votes) -> Tensor:
-        similarity = self._rule.prepare(votes).similarity(self.parents.to(votes.dtype))
-        return winner_mask(similarity, self._rule.winners)
+        similarity = self._prepare(votes).similarity(self.parents.to(votes.dtype))
+        return winner_mask(similarity, self.winners)
+
+    def linear_map(self, votes: FactoredVotes) -> Tensor:
+        if type(self).route is not SOMRouting.route:
+            raise ValueError("an overridden method could compute anything")
+        if self.vote_norm is not None:
+            raise ValueError(f"vote_norm={self.vote_norm!r} makes the scores non-linear in the children")
+        return self._reduce(votes.linear_map(self.parents.to(votes.dtype)), votes)
 
     def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
         scores = routed.scores.to(dtype).contiguous()
         return MapRouted(scores, routed.capsules.to(dtype).expand(scores.shape[0], -1, -1))
 
-    def _gather(self, votes: Votes, parents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each parent's weighted sum of votes, the sum of those weights, and its wins at each rank."""
-        weights, masks = self._rule.compete(votes, parents)
-        ranks = torch.stack([tally(mask).sum(0) for mask in masks])
-        return votes.pooled_sum(weights), ranks[0] if weights is masks[0] else tally(weights).sum(0), ranks
-
     def _update(self, votes: Votes, start: Tensor) -> Tensor:
         """Move the map from ``start``, store it, and return it as a tensor of this call's own."""
-        rule, parents, wins = self._rule, start, start.new_zeros(self.num_parents)
-        for iteration in range(rule.iterations):
-            parts = [self._gather(part, parents) for part in votes._parts(self.num_parents)]
-            sums = [*[sum(each[1:], each[0]) for each in zip(*parts, strict=True)], votes.count().sum()]
+        parents, wins = start, start.new_zeros(self.num_parents)
+        for iteration in range(self.iterations):
+            sums = [
+                *votes.compete(parents, self.thetas, self.winners, self.use_similarity),
+                votes.count().sum(),
+            ]
             if self.sync:
                 parents, sums = add_across_ranks(parents, sums)
                 start = parents if iteration == 0 else start
-            won, mass, ranks, count = sums
-            wins = wins + ranks.sum(0)
-            parents = rule.move(parents, won, mass, wins, count)
+            won, tallies, count = sums
+            mass, ranks, firsts = tallies.unbind()
+            wins = wins + ranks
+            parents = self._move(parents, won, mass, wins, count)
 
         # One inf or NaN would ruin the map for good. `where` drops the update without asking the host.
         finite = parents.to(self.parents.dtype).isfinite().all()
         parents = torch.where(finite, parents, start)
-        firsts = (ranks[0] + count) / 2 if rule.winners == "tanh" else ranks[0]
+        firsts = (firsts + count) / 2 if self.winners == "tanh" else firsts
         self.parents.copy_(parents)
         self.win_counts.add_(torch.where(finite, firsts, 0.0).round().long())
         self.skipped_updates.add_(~finite)
@@ -174,4 +182,4 @@ class SOMRouting(SOMRouter):
 
     def extra_repr(self) -> str:
         flags = [f"{name}=True" for name in ("frozen", "sync") if getattr(self, name)]
-        return ", ".join([super().extra_repr(), *self._rule.describe(SOMRule()), *flags])
+        return ", ".join([super().extra_repr(), *self._describe(DEFAULTS), *flags])

@@ -1,16 +1,19 @@
 """Routing as expectation-maximisation on the sphere."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
 from somcaps._checks import check_flag, check_int, check_number
-from somcaps.functional import length, normalize, squash, winner_mask
+from somcaps._options import Option
+from somcaps.functional import length, normalize, squash
 from somcaps.routed import Routed
-from somcaps.routing.base import Router
+from somcaps.routing.soft import SoftRouter
 from somcaps.votes import Votes
 
 
-class VMFRouting(Router):
+class VMFRouting(SoftRouter):
     """Each parent is the mean direction of a von Mises-Fisher cluster of its votes.
 
     From equal couplings c, each iteration sets ``r[j] = sum over n of c[n, j] * V[n, j]``,
@@ -33,6 +36,12 @@ class VMFRouting(Router):
         torch.Size([4, 10])
     """
 
+    _options: ClassVar = {
+        "kappa": Option(check_number, 0),
+        "iterations": Option(check_int),
+        "detach": Option(check_flag),
+    }
+
     def __init__(
         self,
         num_parents: int,
@@ -45,27 +54,21 @@ class VMFRouting(Router):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim)
-        self.kappa = self._checked(check_number, "kappa", kappa, 0)
-        self.iterations = self._checked(check_int, "iterations", iterations)
-        self.detach = self._checked(check_flag, "detach", detach)
+        self.kappa = kappa
+        self.iterations = iterations
+        self.detach = detach
 
-    def assign(self, votes: Votes) -> Tensor:
+    def _last_parents(self, votes: Votes) -> Tensor | None:
         if self.iterations == 1:
-            return torch.full(votes.shape[:3], 1 / self.num_parents, dtype=votes.dtype, device=votes.device)
-        couplings = self._couple(votes, votes.sum())
+            return None
+        resultant = votes.sum()
         for _ in range(self.iterations - 2):
-            couplings = self._couple(votes, votes.weighted_sum(couplings))
-        return couplings
+            resultant = votes.soft_step(self.kappa * normalize(resultant, "unit"))
+        return self.kappa * normalize(resultant, "unit")
 
     def route(self, votes: Votes) -> Routed:
-        if self.iterations == 1:
-            resultant = votes.sum() / self.num_parents
-        else:
-            resultant = votes.weighted_sum(self.assign(votes.detach() if self.detach else votes))
+        resultant = self._won(votes, self.detach) if self.iterations > 1 else self._last_step(votes)
         return Routed(length(resultant), squash(resultant))
-
-    def _couple(self, votes: Votes, resultant: Tensor) -> Tensor:
-        return winner_mask(votes.similarity(self.kappa * normalize(resultant, "unit")), "softmax")
 
     def extra_repr(self) -> str:
         return (

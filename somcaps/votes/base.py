@@ -1,13 +1,14 @@
 """The questions that a routing rule may ask of the votes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from somcaps._checks import check_shape
-from somcaps.functional.norms import Norm
+from somcaps.ops.norms import Norm
+from somcaps.ops.winners import Winners, neighbourhood, rank_masks, shares, tally
 
 
 class Votes(ABC):
@@ -21,12 +22,17 @@ class Votes(ABC):
         mask: Which votes are present, ``(B, N)``; None if all are.
         dtype: The type of the answers.
         device: Where they are.
+        source_dtype: The type of what they were made from, in which a router answers.
+        backend: Which back end computes the answers; see `CapsuleLayer`.
     """
+
+    backend: str = "auto"
+    _units: "Votes | None" = None
 
     def __init__(self, shape: tuple[int, int, int, int], mask: Tensor | None, like: Tensor) -> None:
         self.shape = shape
         self.mask = mask
-        self.dtype = like.dtype
+        self.dtype = self.source_dtype = like.dtype
         self.device = like.device
 
     @abstractmethod
@@ -65,9 +71,66 @@ class Votes(ABC):
         """Return :meth:`similarity` added up over each sample's votes, ``(B, J)``."""
         return (self.sum() * parents).sum(-1)
 
-    def _parts(self, num_parents: int) -> Iterator["Votes"]:
-        """Yield the votes in groups small enough that their similarities to the parents stay in the cache."""
-        yield self
+    def common_sum(self, weights: Tensor) -> Tensor:
+        """Return :meth:`weighted_sum` for ``weights`` ``(N, J)`` that all samples have in common."""
+        return self.weighted_sum(weights.expand(self.shape[0], -1, -1))
+
+    def couplings(self, parents: Tensor, *, cosine: bool = False) -> Tensor:
+        """Return each parent's share of each vote in :meth:`soft_step`, ``(B, N, J)``."""
+        if cosine and self._units is None:
+            self._units = self.normalized("unit")
+        compared = self._units if cosine and self._units is not None else self
+        return shares(compared.similarity(self._checked_parents(parents)))
+
+    def soft_step(self, parents: Tensor, *, cosine: bool = False, detach: bool = False) -> Tensor:
+        """Share each vote among the parents, and return what each has won, ``(B, J, D)``::
+
+            A[b, n] = softmax over j of V[b, n, j] . parents[b, j]
+            won[b, j] = sum over n of A[b, n, j] * V[b, n, j]
+
+        Nearly every rule repeats this step. Asked for whole, it runs as one compiled kernel.
+
+        Args:
+            parents: Shape ``(J, D)`` or ``(B, J, D)``.
+            cosine: Take the votes at unit length in the first line.
+            detach: Treat A as a constant.
+        """
+        return self._soft_step(self._checked_parents(parents), cosine, detach)
+
+    def _soft_step(self, parents: Tensor, cosine: bool, detach: bool) -> Tensor:
+        compared, parents = (self.detach(), parents.detach()) if detach else (self, parents)
+        return self._weighted_sum(compared.couplings(parents, cosine=cosine))
+
+    def _checked_parents(self, parents: Tensor) -> Tensor:
+        batch, _, columns, dim = self.shape
+        shape = ("parents" if columns == 1 else columns, dim)
+        own = isinstance(parents, Tensor) and parents.dim() == 3
+        return check_shape("parents", parents, (batch, *shape) if own else shape).to(self.dtype)
+
+    def ranking(
+        self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return each vote's pull on each parent, and each rank's mask, all ``(B, N, J)``; see `SOMRouting`."""
+        similarity = self.similarity(parents)
+        masks = [self.drop_absent(mask) for mask in rank_masks(similarity, len(thetas), winners)]
+        if use_similarity:
+            return sum(masks[1:], masks[0]) * similarity, masks
+        return neighbourhood(masks, thetas), masks
+
+    def compete(
+        self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Let one map ``(J, D)`` compete for the votes of the whole batch, without gradients.
+
+        Returns:
+            Each parent's sum of votes times their pull in :meth:`ranking`, ``(J, D)``, and three tallies
+            ``(3, J)``: that pull, its wins at any rank, and its wins at the first.
+        """
+        votes = self.detach()
+        pull, masks = votes.ranking(parents.detach(), thetas, winners, use_similarity)
+        wins = torch.stack([tally(mask).sum(0) for mask in masks])
+        mass = wins[0] if pull is masks[0] else tally(pull).sum(0)
+        return votes.pooled_sum(pull), torch.stack([mass, wins.sum(0), wins[0]])
 
     def count(self) -> Tensor:
         """Return how many votes each sample has present, ``(B, 1)``."""
@@ -79,8 +142,7 @@ class Votes(ABC):
         """Return finite ``weights`` ``(B, N, J)`` with those of absent votes set to zero."""
         if self.mask is None:
             return weights
-        # Laid out like the similarities, with the batch last.
-        return weights * self.mask.t().contiguous().t().unsqueeze(-1).to(weights.dtype)
+        return weights * self.mask.unsqueeze(-1).to(weights.dtype)
 
 
 def zero_absent(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,35 +1,40 @@
 """Votes held as their two factors: the vote-free path."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from somcaps.functional.norms import Norm, gain, rescale
-from somcaps.votes import blocks
+from somcaps._checks import check_choice, check_floats, check_mask
+from somcaps._precision import widen
+from somcaps.ops import blocked, compiled, modes
+from somcaps.ops.dispatch import choose
+from somcaps.ops.norms import NORMS, Norm, gain, rescale
+from somcaps.ops.reference import form_votes
+from somcaps.ops.winners import Winners
 from somcaps.votes.base import Votes, repeat_mask
 from somcaps.votes.stored import StoredVotes
 
-
-def form_votes(children: Tensor, weight: Tensor, shared: bool) -> Tensor:
-    """Return ``(B, I, K, D)``, or shared ``(B, I*K, 1, D)``, from ``(B, I, Di)`` and ``(K, D, I, Di)``."""
-    matrices = weight.flatten(0, 1).permute(1, 2, 0)
-    votes = torch.bmm(children.transpose(0, 1), matrices).transpose(0, 1).unflatten(2, weight.shape[:2])
-    return votes.flatten(1, 2).unsqueeze(2) if shared else votes
+_SHARED = "shared votes are smaller than their products with each sample's parents, so they are formed"
 
 
 class FactoredVotes(Votes):
     """The votes ``gains[i, k, b] * weight[k, :, i] @ children[b, i]``, never formed.
 
-    Everything that a rule asks is linear in the votes, so the parents or the weights can be folded
-    into one factor first. Tensors that span votes and samples lie in memory as ``(N, J, B)``.
+    Each question goes to the back end that the dispatcher chooses. The compiled ones take a whole step. For
+    PyTorch, the parents or the weights are folded into one factor first, and tensors that span votes and
+    samples lie in memory as ``(N, J, B)``.
 
     Args:
         children: Shape ``(B, I, Di)``, already zero where ``mask`` is False.
         weight: Shape ``(K, D, I, Di)``.
         shared: Whether all parents see all K votes of a child, or parent k sees vote k.
         mask: Which children are present, ``(B, I)``.
-        gains: A factor for each vote, ``(I, K, B)``, left by :meth:`normalized`.
+        gains: A factor for each vote, ``(I, K, B)``.
+
+    Examples:
+        >>> FactoredVotes(torch.randn(4, 32, 8), torch.randn(10, 16, 32, 8), shared=False).sum().shape
+        torch.Size([4, 10, 16])
     """
 
     def __init__(
@@ -40,18 +45,39 @@ class FactoredVotes(Votes):
         mask: Tensor | None = None,
         gains: Tensor | None = None,
     ) -> None:
+        check_floats("weight", weight, ("parents", "dim", "children", "child_dim"))
+        check_floats("children", children, ("batch", *weight.shape[2:]))
+        if mask is not None:
+            check_mask(mask, children.shape[:2])
         columns, dim, num_children, _ = weight.shape
         shared = shared or columns == 1  # a single column is broadcast, as in stored votes
         repeats = columns if shared else 1
         shape = (children.shape[0], num_children * repeats, columns // repeats, dim)
-        super().__init__(shape, None if mask is None else repeat_mask(mask, repeats), children)
-        self._children = children
-        self._weight = weight
+        self._weight = self._link = widen(weight)
+        self._children = children.to(self._weight.dtype)
+        super().__init__(shape, None if mask is None else repeat_mask(mask, repeats), self._children)
+        self.source_dtype = children.dtype
         self._shared = shared
         self._child_mask = mask
         self._gains = gains
+        # A norm that is still to be applied. A kernel does that itself; `_applied` does it for PyTorch.
+        self._norm: Norm | None = None
+        self._with_gains: FactoredVotes | None = None
         self._transposed: Tensor | None = None
         self._formed: Votes | None = None
+
+    def _like(
+        self, children: Tensor, weight: Tensor, mask: Tensor | None, gains: Tensor | None, norm: Norm | None
+    ) -> "FactoredVotes":
+        votes = FactoredVotes(children, weight, self._shared, mask, gains)
+        votes.backend, votes._norm = self.backend, norm
+        return votes
+
+    def _choose(self, operation: str, *others: Tensor, formed: str | None = None) -> str:
+        request = self.backend
+        if self._gains is not None:  # they are what PyTorch makes of a norm, and no kernel takes them
+            request = "reference" if request == "reference" else "torch"
+        return choose(operation, request, (self._children, self._weight, *others), formed)
 
     def _batch_last(self) -> Tensor:
         """Return the children as ``(I, Di, B)``, each child's entries together in memory."""
@@ -62,10 +88,29 @@ class FactoredVotes(Votes):
         return self._transposed
 
     def _stored(self) -> Votes:
-        """Form shared votes, which are smaller than any product of theirs with per-sample parents."""
+        """Form the votes, once."""
         if self._formed is None:
-            self._formed = StoredVotes(self.tensor(), self.mask)
+            votes = form_votes(self._children, self._weight)
+            if self._gains is not None:
+                votes = votes * self._gains.permute(2, 0, 1).unsqueeze(-1)
+            stored = StoredVotes(votes.flatten(1, 2).unsqueeze(2) if self._shared else votes, self.mask)
+            self._formed = stored if self._norm is None else stored.normalized(self._norm)
         return self._formed
+
+    def _applied(self) -> "FactoredVotes":
+        """Return these votes with their norm turned into gains, on children scaled so that none overflows."""
+        if self._norm is None:
+            return self
+        if self._with_gains is None:
+            children, child_scale = rescale(self._batch_last(), 1)
+            matrices, matrix_scale = rescale(self._weight.permute(2, 0, 1, 3).flatten(2))
+            squared = blocked.squared_lengths(children, matrices.unflatten(2, self._weight.shape[1::2]))
+            gains = gain(squared, child_scale * matrix_scale, self._norm) / matrix_scale
+            self._with_gains = self._like(
+                children.permute(2, 0, 1), self._weight, self._child_mask, gains, None
+            )
+            self._with_gains._transposed = children
+        return self._with_gains
 
     def _gained(self, x: Tensor) -> Tensor:
         """Multiply ``(N, J, B)`` by each vote's gain."""
@@ -78,95 +123,153 @@ class FactoredVotes(Votes):
         rows = parents.expand(self._weight.shape[0], -1, -1) if self._shared else parents.unsqueeze(1)
         return torch.bmm(rows, self._weight.flatten(2))
 
+    def _step(
+        self, backend: str, parents: Tensor | None, norm: Norm | None, raw: bool, detach: bool
+    ) -> Tensor:
+        """Run a compiled soft step."""
+        arguments = self._children, self._link, parents, None, None, norm, raw, detach
+        won, _, self._link = compiled.soft_step.chained(backend, *arguments)
+        return won
+
+    def _soft_step(self, parents: Tensor, cosine: bool, detach: bool) -> Tensor:
+        formed = _SHARED if self._shared else None
+        if cosine and self._norm is not None:
+            formed = "votes that are normalised twice are formed"
+        backend = self._choose("soft_step", parents, formed=formed)
+        if backend == "reference":
+            return self._stored()._soft_step(parents, cosine, detach)
+        if backend == "torch":
+            return super()._soft_step(parents, cosine, detach)
+        return self._step(backend, parents, "unit" if cosine else self._norm, cosine, detach)
+
+    def compete(
+        self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
+    ) -> tuple[Tensor, Tensor]:
+        backend = self._choose("compete", parents)
+        if backend == "reference":
+            return self._stored().compete(parents, thetas, winners, use_similarity)
+        if backend == "torch":
+            parts = self.detach()._applied()._parts(parents.shape[0])
+            found = [Votes.compete(part, parents, thetas, winners, use_similarity) for part in parts]
+            won, tallies = (sum(each[1:], each[0]) for each in zip(*found, strict=True))
+            return won, tallies
+        factors = self._children.detach(), self._weight.detach(), parents.detach()
+        present = None if self._child_mask is None else self._child_mask.to(self.dtype)
+        # Sums, which a compiler follows through a schedule, where it would fix the entries of a new tensor.
+        zero = parents.new_zeros(())
+        ranked = torch.stack([zero + theta for theta in thetas])
+        options = self._shared, self._norm, winners, use_similarity
+        return compiled.compete(backend, *factors, ranked, present, *options)
+
+    def _parts(self, num_parents: int) -> Iterable["FactoredVotes"]:
+        """Cut the votes into groups whose similarities to the parents stay in the cache."""
+        if torch.compiler.is_compiling() or modes.needs_plain_code((self._children, self._weight)):
+            return [self]
+        batch, num_children, child_dim = self._children.shape
+        similarities = num_parents * (self._weight.shape[0] if self._shared else 1)
+        # The competition holds two tensors of each kind at once.
+        cuts = blocked.cut(num_children, 2 * batch * max(similarities, child_dim), self.device)
+        return [self] if len(cuts) <= 1 else (self._part(part) for part in cuts)
+
+    def _part(self, part: slice) -> "FactoredVotes":
+        mask = None if self._child_mask is None else self._child_mask[:, part]
+        gains = None if self._gains is None else self._gains[part]
+        children = self._children[:, part].transpose(0, 1).contiguous()
+        votes = self._like(children.transpose(0, 1), self._weight[:, :, part], mask, gains, None)
+        votes._transposed = children.mT  # products with a shared map need no second copy
+        return votes
+
     def similarity(self, parents: Tensor) -> Tensor:
-        if parents.dim() == 2:
+        own = parents.dim() == 3
+        operation = "similarity" if own or self._norm else "map_similarity"
+        if self._choose(operation, formed=_SHARED if self._shared and own else None) == "reference":
+            return self._stored().similarity(parents)
+        votes = self._applied()
+        if own:
+            similarity = blocked.similarity(votes._batch_last(), self._weight, parents.permute(1, 2, 0))
+        else:
             folded = self._fold(parents).flatten(0, 1).unflatten(1, self._weight.shape[2:])
-            similarity = torch.bmm(folded.transpose(0, 1), self._batch_last())
+            similarity = torch.bmm(folded.transpose(0, 1), votes._batch_last())
             if self._shared:
                 similarity = similarity.unflatten(1, (self._weight.shape[0], len(parents))).flatten(0, 1)
-        elif self._shared:
-            return self._stored().similarity(parents)
-        else:
-            similarity = blocks.similarity(self._batch_last(), self._weight, parents.permute(1, 2, 0))
-        return self._gained(similarity).permute(2, 0, 1)
+        return votes._gained(similarity).permute(2, 0, 1)
 
     def _weighted_sum(self, weights: Tensor) -> Tensor:
-        if self._shared:
+        if self._choose("weighted_sum", formed=_SHARED if self._shared else None) == "reference":
             return self._stored()._weighted_sum(weights)
-        weights = self._gained(weights.permute(1, 2, 0).contiguous())
-        return blocks.weighted_sum(weights, self._batch_last(), self._weight).permute(2, 0, 1)
+        votes = self._applied()
+        weights = votes._gained(weights.permute(1, 2, 0).contiguous())
+        return blocked.weighted_sum(weights, votes._batch_last(), self._weight).permute(2, 0, 1)
 
     def pooled_sum(self, weights: Tensor) -> Tensor:
-        columns, _, num_children, _ = self._weight.shape
-        weights = self._gained(weights.permute(1, 2, 0).contiguous())
+        if self._choose("pooled_sum") == "reference":
+            return self._stored().pooled_sum(weights)
+        votes, (columns, _, num_children, _) = self._applied(), self._weight.shape
+        weights = votes._gained(weights.permute(1, 2, 0).contiguous())
         if self._shared:
             weights = weights.unflatten(0, (num_children, columns)).flatten(1, 2)
-        pooled = torch.bmm(weights, self._batch_last().mT).transpose(0, 1).flatten(1)
+        pooled = torch.bmm(weights, votes._batch_last().mT).transpose(0, 1).flatten(1)
         won = torch.bmm(pooled.unflatten(0, (columns, -1)), self._weight.flatten(2).mT)
         return won.sum(0) if self._shared else won[:, 0]
 
+    def common_sum(self, weights: Tensor) -> Tensor:
+        if self._shared or self._norm is not None:
+            return super().common_sum(weights)
+        weight = self._weight * weights.t()[:, None, :, None]
+        return self._like(self._children, weight, self._child_mask, self._gains, None).sum()
+
     def sum(self) -> Tensor:
-        if self._gains is None:
+        backend = self._choose("sum" if self._norm is None else "normalized_sum")
+        if backend == "reference":
+            return self._stored().sum()
+        if backend != "torch":
+            total = self._step(backend, None, self._norm, False, False)
+        elif (votes := self._applied())._gains is None:
             total = self._children.flatten(1) @ self._weight.flatten(2).flatten(0, 1).t()
             total = total.unflatten(1, self._weight.shape[:2])
         else:
-            total = blocks.weighted_sum(self._gains, self._batch_last(), self._weight).permute(2, 0, 1)
+            total = blocked.weighted_sum(votes._gains, votes._batch_last(), self._weight).permute(2, 0, 1)
         return total.sum(1, keepdim=True) if self._shared else total
 
     def total_similarity(self, parents: Tensor) -> Tensor:
-        if parents.dim() == 3:
+        if parents.dim() == 3 or self._norm is not None or self._gains is not None:
             return super().total_similarity(parents)
-        if self._gains is not None:
-            return self.similarity(parents).permute(1, 2, 0).sum(0).t()
+        if self._choose("total_similarity") == "reference":
+            return self._stored().total_similarity(parents)
         return self._children.flatten(1) @ self.linear_map(parents).t()
 
     def linear_map(self, parents: Tensor) -> Tensor:
         """Return the ``(J, I * Di)`` matrix that takes flattened children to :meth:`total_similarity`."""
+        if self._norm is not None or self._gains is not None:
+            raise ValueError("normalised votes are not linear in the children")
         folded = self._fold(parents)
         return folded.sum(0) if self._shared else folded.squeeze(1)
 
     def normalized(self, norm: Norm) -> Votes:
-        _, dim, _, child_dim = self._weight.shape
-        if dim < child_dim or self._gains is not None:
-            # A vote narrower than its child is cheaper to form than to measure, and the quadratic
-            # form would lose the length of one that nearly cancels.
+        if self._norm is not None or self._gains is not None:
+            self._choose("normalized", formed="votes that are normalised twice are formed")
             return self._stored().normalized(norm)
-        children, child_scale = rescale(self._batch_last(), 1)
-        matrices, matrix_scale = rescale(self._weight.permute(2, 0, 1, 3).flatten(2))
-        matrices = matrices.unflatten(2, (dim, child_dim))
-        squared = blocks.quadratic_form(matrices.mT @ matrices, children)
-        gains = gain(squared, child_scale * matrix_scale, norm) / matrix_scale
-        votes = FactoredVotes(children.permute(2, 0, 1), self._weight, self._shared, self._child_mask, gains)
-        votes._transposed = children
+        votes = self._like(
+            self._children, self._weight, self._child_mask, None, check_choice("norm", norm, NORMS)
+        )
+        votes._transposed = self._transposed
         return votes
 
-    def detach(self) -> Votes:
+    def detach(self) -> "FactoredVotes":
         gains = None if self._gains is None else self._gains.detach()
-        children, weight = self._children.detach(), self._weight.detach()
-        votes = FactoredVotes(children, weight, self._shared, self._child_mask, gains)
+        votes = self._like(
+            self._children.detach(), self._weight.detach(), self._child_mask, gains, self._norm
+        )
         votes._transposed = None if self._transposed is None else self._transposed.detach()
+        votes._formed = None if self._formed is None else self._formed.detach()
+        votes._with_gains = None if self._with_gains is None else self._with_gains.detach()
         return votes
 
-    def _parts(self, num_parents: int) -> Iterator[Votes]:
-        batch, num_children, child_dim = self._children.shape
-        similarities = num_parents * (self._weight.shape[0] if self._shared else 1)
-        # The competition holds two tensors of each kind at once.
-        parts = blocks.cut(num_children, 2 * batch * max(similarities, child_dim), self.device)
-        if len(parts) == 1:
-            yield self
-            return
-        for part in parts:
-            mask = None if self._child_mask is None else self._child_mask[:, part]
-            gains = None if self._gains is None else self._gains[part]
-            children = self._children[:, part].transpose(0, 1).contiguous()
-            weight = self._weight[:, :, part]
-            votes = FactoredVotes(children.transpose(0, 1), weight, self._shared, mask, gains)
-            votes._transposed = children.mT  # products with a shared map need no second copy
-            yield votes
+    def drop_absent(self, weights: Tensor) -> Tensor:
+        if self.mask is None:
+            return weights
+        return weights * self.mask.t().contiguous().t().unsqueeze(-1).to(weights.dtype)  # the batch last
 
     def tensor(self) -> Tensor:
-        votes = form_votes(self._children, self._weight, self._shared)
-        if self._gains is None:
-            return votes
-        gains = self._gains.permute(2, 0, 1).unsqueeze(-1)
-        return votes * (gains.flatten(1, 2).unsqueeze(2) if self._shared else gains)
+        self._choose("tensor", formed="the rule asks for the votes themselves")
+        return self._stored().tensor()

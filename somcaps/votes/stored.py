@@ -2,7 +2,10 @@
 
 from torch import Tensor
 
-from somcaps.functional.norms import Norm, normalize
+from somcaps._checks import check_choice
+from somcaps._precision import widen
+from somcaps.ops.compiled import resize
+from somcaps.ops.norms import NORMS, Norm
 from somcaps.votes.base import Votes
 
 
@@ -11,8 +14,9 @@ class StoredVotes(Votes):
 
     def __init__(self, votes: Tensor, mask: Tensor | None = None) -> None:
         batch, num_votes, columns, dim = votes.shape
-        super().__init__((batch, num_votes, columns, dim), mask, votes)
-        self._votes = votes
+        self._votes = widen(votes)
+        super().__init__((batch, num_votes, columns, dim), mask, self._votes)
+        self.source_dtype = votes.dtype
         self._by_parent: Tensor | None = None
 
     def _matrices(self) -> Tensor:
@@ -36,7 +40,7 @@ class StoredVotes(Votes):
         return self._votes.sum(1)
 
     def normalized(self, norm: Norm) -> Votes:
-        return StoredVotes(normalize(self._votes, norm), self.mask)
+        return StoredVotes(resize(self._votes, check_choice("norm", norm, NORMS)), self.mask)
 
     def detach(self) -> Votes:
         return StoredVotes(self._votes.detach(), self.mask)

@@ -8,7 +8,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
-from somcaps.votes import blocks
+from somcaps.ops import blocked
 from tests.contract.cases import CHILD_DIM
 from tests.contract.support import assert_near, each, freeze, leaves, outputs, ragged_mask, step
 
@@ -94,7 +94,7 @@ def test_the_fast_path_equals_routing_the_votes(case, device, size, masked, trai
     literal = copy.deepcopy(layer.train(training))
     literal.fused = False
     mask = ragged_mask(x).flip(0) if masked else None
-    with patch.multiple(blocks, CPU_BLOCK=block, ACCELERATOR_BLOCK=block):
+    with patch.multiple(blocked, CPU_BLOCK=block, ACCELERATOR_BLOCK=block):
         assert_near(step(layer, (x,), mask=mask), step(literal, (x,), mask=mask), 1e-8)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from somcaps.votes import blocks
+from somcaps.ops import blocked
 from tests.contract.support import assert_near, loss_of
 
 SIZES = {"b": 2, "i": 7, "e": 3, "f": 3, "j": 4, "d": 5}
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("name", KERNELS)
 
 @pytest.fixture(autouse=True, params=[1, 60], ids=["one-child", "several-children"])
 def _small_blocks(request, monkeypatch):
-    monkeypatch.setattr(blocks, "CPU_BLOCK", request.param)
+    monkeypatch.setattr(blocked, "CPU_BLOCK", request.param)
 
 
 def arguments(name, dtype=torch.float64):
@@ -38,26 +38,26 @@ def with_gradients(result, tensors):
 def test_values_and_each_gradient_alone_and_together(name):
     for only in (None, *range(len(arguments(name)))):
         tensors = [x.requires_grad_(only in (None, index)) for index, x in enumerate(arguments(name))]
-        found = getattr(blocks, name)(*tensors)
+        found = getattr(blocked, name)(*tensors)
         assert_near(with_gradients(found, tensors), with_gradients(plain(name, *tensors), tensors))
 
 
 def test_the_backward_pass_keeps_only_the_inputs(name):
     tensors, saved = arguments(name), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
-        getattr(blocks, name)(*tensors)
+        getattr(blocked, name)(*tensors)
     assert saved == [x.shape for x in tensors]
 
 
 def test_first_and_second_derivatives(name):
-    assert gradcheck(getattr(blocks, name), arguments(name), fast_mode=True)
-    assert gradgradcheck(getattr(blocks, name), arguments(name), fast_mode=True)
+    assert gradcheck(getattr(blocked, name), arguments(name), fast_mode=True)
+    assert gradgradcheck(getattr(blocked, name), arguments(name), fast_mode=True)
 
 
 def test_forward_mode_derivatives(name):
     tensors, tangents = tuple(arguments(name)), tuple(arguments(name))
     expected = torch.func.jvp(lambda *xs: plain(name, *xs), tensors, tangents)
-    assert_near(torch.func.jvp(getattr(blocks, name), tensors, tangents), expected)
+    assert_near(torch.func.jvp(getattr(blocked, name), tensors, tangents), expected)
 
 
 def test_vmap_of_grad_over_each_argument(name):
@@ -70,14 +70,14 @@ def test_vmap_of_grad_over_each_argument(name):
         axes = tuple(0 if k == index else None for k in every)
         found, expected = (
             torch.vmap(torch.func.grad(lambda *xs, f=f: loss_of(f(*xs).square()), every), axes)(*stacked)
-            for f in (getattr(blocks, name), lambda *xs: plain(name, *xs))
+            for f in (getattr(blocked, name), lambda *xs: plain(name, *xs))
         )
         assert_near(found, expected)
 
 
 def test_a_backward_pass_under_autocast_stays_in_float32(name):
     tensors = arguments(name, torch.float32)
-    result = getattr(blocks, name)(*tensors)
+    result = getattr(blocked, name)(*tensors)
     with torch.autocast("cpu", torch.bfloat16):
         found = with_gradients(result, tensors)
     assert_near(found, with_gradients(plain(name, *tensors), tensors), 1e-4)

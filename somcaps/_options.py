@@ -1,0 +1,54 @@
+"""The one way in which a module's options are checked: when they are assigned, in a constructor or later."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class Option:
+    """An attribute whose every value passes through ``check(name, value, *limits, **keywords)``.
+
+    A ``fixed`` one is built into the module's tensors or parts, so that a new value would go unheeded.
+    """
+
+    def __init__(self, check: Callable[..., Any], *limits: Any, fixed: bool = False, **keywords: Any) -> None:
+        self.check, self.limits, self.fixed, self.keywords = check, limits, fixed, keywords
+
+
+class Configured(nn.Module):
+    """A module whose class lists its `Option`s in ``_options``. They are read as plain attributes."""
+
+    _options: ClassVar[dict[str, Option]] = {}
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        bases = [vars(base).get("_options") for base in reversed(cls.__mro__) if issubclass(base, Configured)]
+        cls._known = {name: each for table in bases if type(table) is dict for name, each in table.items()}
+
+    _known: dict[str, Option] = {}  # noqa: RUF012 (those of all base classes too)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        option = self._known.get(name)
+        if isinstance(option, Option):
+            value = option.check(name, value, *option.limits, **option.keywords)
+            if option.fixed and self.__dict__.get(name, value) != value:
+                raise AttributeError(
+                    f"{name} is fixed at {self.__dict__[name]!r} once a {type(self).__name__} is built, "
+                    f"got {value!r}; build another"
+                )
+            self._admit(name, value)
+        super().__setattr__(name, value)
+
+    def _admit(self, name: str, value: Any) -> None:
+        """Refuse a checked value that does not go with the other options, or pass it on to a part."""
+
+    def _configure(self, **options: Any) -> None:
+        """Assign these options, in order."""
+        for name, value in options.items():
+            setattr(self, name, value)
+
+
+def optional(name: str, value: Any, check: Callable[..., Any], *limits: Any) -> Any:
+    """Let None through, and check anything else."""
+    return None if value is None else check(name, value, *limits)

@@ -1,0 +1,134 @@
+"""The C++ form of each operation, forward and backward. `somcaps.ops.reference` says what they compute."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from somcaps.ops import library
+from somcaps.ops.library import Array
+
+# The enums of csrc/call.h.
+_NORMS = {None: 0, "squash": 1, "tanh": 2, "unit": 3, "length": 4}
+_WINNERS = {"hard": 0, "softmax": 1, "tanh": 2}
+
+
+def obstacle(first: Tensor, *_: object) -> str | None:
+    """Return why these kernels cannot serve, if they cannot."""
+    if library.current is None:
+        return library.missing
+    return None if first.device.type == "cpu" else f"the tensors are on {first.device.type}, not the CPU"
+
+
+def _run(kernel: str, arrays: dict[str, Array], **numbers: int) -> None:
+    if library.current is None:
+        raise RuntimeError(library.missing)
+    library.current.run(kernel, arrays, **numbers)
+
+
+def _given(tensor: Tensor | None, *shape: int) -> Array:
+    return None if tensor is None else tensor.resolve_neg().contiguous(), shape
+
+
+def _new(*shape: int) -> tuple[Tensor, tuple[int, ...]]:
+    return torch.empty(shape, dtype=torch.float32, device="cpu"), shape
+
+
+def _factors(
+    children: Tensor, weight: Tensor, weights: Tensor | None, norm: str | None
+) -> tuple[dict[str, Array], dict[str, int]]:
+    """Return the arrays and the numbers that every kernel on votes takes."""
+    (batch, count, child_dim), (columns, dim) = children.shape, weight.shape[:2]
+    arrays = {
+        "x": _given(children, batch, count, child_dim),
+        "w": _given(weight, columns, dim, count, child_dim),
+        "weights": _given(weights, batch, count),
+    }
+    sizes = {"batch": batch, "children": count, "child_dim": child_dim, "columns": columns, "dim": dim}
+    return arrays, {**sizes, "norm": _NORMS[norm]}
+
+
+def _step(
+    children: Tensor,
+    weight: Tensor,
+    parents: Tensor | None,
+    bias: Tensor | None,
+    weights: Tensor | None,
+    norm: str | None,
+    raw_sum: bool,
+    detach: bool,
+) -> tuple[dict[str, Array], dict[str, int]]:
+    arrays, numbers = _factors(children, weight, weights, norm)
+    shape, own = (len(children), *weight.shape[:2]), parents is not None and parents.dim() == 3
+    arrays.update(c=_given(parents, *(shape if own else shape[1:])), bias=_given(bias, *shape[:2]))
+    numbers.update(parents=shape[1], own_parents=own, raw_sum=raw_sum, detach=detach)
+    return arrays, numbers
+
+
+def soft_step(*arguments: object) -> tuple[Tensor, Tensor]:
+    arrays, numbers = _step(*arguments)  # type: ignore[arg-type]
+    shape = numbers["batch"], numbers["parents"], numbers["dim"]
+    won, mass = _new(*shape), _new(*shape[:2])
+    _run("step_forward", {**arrays, "out": won, "mass": mass}, **numbers)
+    return won[0], mass[0]
+
+
+def soft_step_backward(
+    grads: Sequence[Tensor | None], needs: Sequence[bool], *arguments: object, onto: Tensor | None = None
+) -> list[Tensor | None]:
+    arrays, numbers = _step(*arguments)  # type: ignore[arg-type]
+    shape = numbers["batch"], numbers["parents"], numbers["dim"]
+    arrays.update(grad_out=_given(grads[0], *shape), grad_mass=_given(grads[1], *shape[:2]))
+    found: list[Tensor | None] = []
+    for name, needed in zip(("x", "w", "c", "bias", "weights"), needs, strict=True):
+        like = shape if name == "c" else arrays[name][1]
+        found.append(onto if name == "w" and onto is not None else _new(*like)[0] if needed else None)
+        arrays[f"grad_{name}"] = found[-1], like
+    _run("step_backward", arrays, add_weight=onto is not None, **numbers)
+    if found[2] is not None and not numbers["own_parents"]:
+        found[2] = found[2].sum(0)
+    return found
+
+
+def compete(
+    children: Tensor,
+    weight: Tensor,
+    parents: Tensor,
+    thetas: Tensor,
+    weights: Tensor | None,
+    shared: bool,
+    norm: str | None,
+    winners: str,
+    use_similarity: bool,
+) -> tuple[Tensor, Tensor]:
+    arrays, numbers = _factors(children, weight, weights, norm)
+    count, dim = len(parents if shared else weight), weight.shape[1]
+    won, tallies = _new(count, dim), _new(3, count)
+    arrays.update(c=_given(parents, count, dim), thetas=_given(thetas, len(thetas)), out=won, mass=tallies)
+    numbers.update(parents=count, shared=shared, winners=_WINNERS[winners], ranks=len(thetas))
+    _run("compete", arrays, use_similarity=use_similarity, **numbers)
+    return won[0], tallies[0]
+
+
+def _rows(x: Tensor, norm: str) -> tuple[tuple[int, ...], dict[str, int]]:
+    """Return the shape of the result, and the numbers of a kernel that takes ``x`` as rows."""
+    numbers = {"batch": math.prod(x.shape[:-1]), "dim": x.shape[-1], "norm": _NORMS[norm]}
+    return tuple(x.shape[:-1] if norm == "length" else x.shape), numbers
+
+
+def resize(x: Tensor, norm: str) -> tuple[Tensor]:
+    shape, numbers = _rows(x, norm)
+    out = _new(*shape)
+    _run("norm_forward", {"x": _given(x, *x.shape), "out": out}, **numbers)
+    return (out[0],)
+
+
+def resize_backward(
+    grads: Sequence[Tensor | None], needs: Sequence[bool], x: Tensor, norm: str
+) -> list[Tensor]:
+    shape, numbers = _rows(x, norm)
+    grad = _new(*x.shape)
+    arrays = {"x": _given(x, *x.shape), "grad_out": _given(grads[0], *shape), "grad_x": grad}
+    _run("norm_backward", arrays, **numbers)
+    return [grad[0]]

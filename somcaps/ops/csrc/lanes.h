@@ -1,0 +1,155 @@
+// Moving rows of memory into the lanes of vectors and back, and matrix products of such vectors.
+#pragma once
+
+#include <type_traits>
+
+#include "simd.h"
+
+// Lane l of to[e] becomes from[l * width + e], for the first `rows` rows. The other lanes become 0.
+INLINE void pack(Vec* to, const float* from, Index rows, Index width) {
+  if (rows < kLanes || width < 4) {
+    for (Index e = 0; e < width; ++e) to[e] = Vec{};
+    for (Index l = 0; l < least(rows, kLanes); ++l)
+      for (Index e = 0; e < width; ++e) to[e][l] = from[l * width + e];
+    return;
+  }
+  for (Index next = 0; next < width; next += 4) {
+    const Index e = least(next, width - 4);  // the last four may overlap those before
+    Vec v[4];
+    UNROLL for (int k = 0; k < 4; ++k) v[k] = load_quads(from + k * width + e, 4 * width);
+    transpose_quads(v);
+    UNROLL for (int k = 0; k < 4; ++k) to[e + k] = v[k];
+  }
+}
+
+// The inverse of `pack`.
+INLINE void unpack(float* to, const Vec* from, Index rows, Index width) {
+  if (rows < kLanes || width < 4) {
+    for (Index l = 0; l < least(rows, kLanes); ++l)
+      for (Index e = 0; e < width; ++e) to[l * width + e] = from[e][l];
+    return;
+  }
+  for (Index next = 0; next < width; next += 4) {
+    const Index e = least(next, width - 4);
+    Vec v[4] = {from[e], from[e + 1], from[e + 2], from[e + 3]};
+    transpose_quads(v);
+    UNROLL for (int k = 0; k < 4; ++k) {
+      UNROLL for (int q = 0; q < kQuads; ++q) store_quad(to + (4 * q + k) * width + e, quad_of(v[k], q));
+    }
+  }
+}
+
+INLINE void prefetch(const float* from, Index count) {
+  for (Index at = 0; at < count; at += 16) {
+    __builtin_prefetch(from + at);
+    asm volatile("");  // or GCC takes the loop to have no effect, and drops it
+  }
+}
+
+INLINE void clear(Vec* to, Index count) {
+  for (Index at = 0; at < count; ++at) to[at] = Vec{};
+}
+
+// to[d] += the total over lanes of term(d), for d below `count`.
+template <class Term>
+INLINE void add_totals(float* to, Index count, Term term) {
+  Index d = 0;
+  for (; d + 4 <= count; d += 4) {
+    Vec sums[4];
+    term(d, sums);
+    store_quad(to + d, load_quad(to + d) + totals(sums));
+  }
+  for (; d < count; ++d) {
+    Vec sums[1];
+    term(d, sums);
+    to[d] += total(sums[0]);
+  }
+}
+
+#define COUNT(array) int(sizeof(array) / sizeof(Vec))
+
+// A size or a stride that the compiler knows.
+template <Index N>
+using Fixed = std::integral_constant<Index, N>;
+constexpr Fixed<1> one;
+
+// A matrix of vectors, or of floats that are the same in every lane.
+template <class T, class Down, class Across>
+struct Matrix {
+  T* data;
+  Down down;
+  Across across;
+  INLINE T& operator()(Index row, Index column) const { return data[row * down + column * across]; }
+};
+template <class T, class Down, class Across>
+Matrix(T*, Down, Across) -> Matrix<T, Down, Across>;
+
+INLINE Vec widened(Vec v) { return v; }
+INLINE Vec widened(float x) { return splat(x); }
+
+// The sums of a block stay in registers, of which x86 before AVX-512 has 16, and the others 32.
+#if defined(__x86_64__) && SOMCAPS_LANES < 16
+constexpr int kBlockRows = 3;
+#else
+constexpr int kBlockRows = 4;
+#endif
+
+template <int M, int N, class Depth, class A, class B, class Done>
+INLINE void product_block(Index m0, Index n0, Depth depth, A a, B b, Done& done) {
+  Vec sums[M][N];
+  UNROLL for (int m = 0; m < M; ++m) {
+    UNROLL for (int n = 0; n < N; ++n) sums[m][n] = widened(a(m0 + m, 0)) * widened(b(n0 + n, 0));
+  }
+  const auto add = [&](Index k) LAMBDA {
+    Vec left[M];
+    UNROLL for (int m = 0; m < M; ++m) left[m] = widened(a(m0 + m, k));
+    UNROLL for (int n = 0; n < N; ++n) {
+      const Vec right = widened(b(n0 + n, k));
+      UNROLL for (int m = 0; m < M; ++m) sums[m][n] += left[m] * right;
+    }
+  };
+  if constexpr (std::is_integral_v<Depth>) {
+    for (Index k = 1; k < depth; ++k) add(k);
+  } else {
+    UNROLL for (Index k = 1; k < Depth::value; ++k) add(k);
+  }
+  UNROLL for (int m = 0; m < M; ++m) done(m0 + m, n0, sums[m]);
+}
+
+template <int M, class Depth, class A, class B, class Done>
+INLINE void product_rows(Index m, Index columns, Depth depth, A a, B b, Done& done) {
+  Index n = 0;
+  for (; n + 4 <= columns; n += 4) product_block<M, 4>(m, n, depth, a, b, done);
+  if (columns - n == 3) product_block<M, 3>(m, n, depth, a, b, done);
+  if (columns - n == 2) product_block<M, 2>(m, n, depth, a, b, done);
+  if (columns - n == 1) product_block<M, 1>(m, n, depth, a, b, done);
+}
+
+// Form sum over k of a(m, k) * b(n, k), lane by lane, and hand it over as done(m, n, a few sums from n on).
+template <class Depth, class A, class B, class Done>
+__attribute__((noinline)) void product(Index rows, Index columns, Depth depth, A a, B b, Done done) {
+  Index m = 0;
+  for (; m + kBlockRows <= rows && rows - m != kBlockRows + 1; m += kBlockRows)
+    product_rows<kBlockRows>(m, columns, depth, a, b, done);
+  for (; m + 2 <= rows; m += 2) product_rows<2>(m, columns, depth, a, b, done);
+  if (m < rows) product_rows<1>(m, columns, depth, a, b, done);
+}
+
+// Two things to do with a product: put it in a matrix, or add it to one.
+struct Into {
+  Vec* data;
+  Index down;
+  template <int N>
+  INLINE void operator()(Index m, Index n, const Vec (&sums)[N]) const {
+    UNROLL for (int k = 0; k < N; ++k) data[m * down + n + k] = sums[k];
+  }
+};
+
+struct Onto {
+  Vec* data;
+  Index down;
+  template <int N>
+  INLINE void operator()(Index m, Index n, const Vec (&sums)[N]) const {
+    UNROLL for (int k = 0; k < N; ++k) data[m * down + n + k] += sums[k];
+  }
+};

@@ -1,0 +1,388 @@
+// The soft step and its gradients; somcaps/ops/reference.py defines it.
+//
+// A block's votes are formed once, compared with the parents, and used again after the softmax:
+//   dA = v . g      ds = A (dA - sum over j of A dA)      dv = A g + ds c
+//   dc = sum over i of ds v      dx = sum over j of W' dv      dW = sum over b of dv x'
+#pragma once
+
+#include "curves.h"
+#include "tile.h"
+
+// How much of the problem a task holds at a time.
+struct Blocking {
+  Index vectors, samples;
+  bool resident;  // see Tile
+  bool keep;      // whether the votes wait in the cache for their second use, or are formed again
+
+  Blocking(const Call& call, const Grid& grid) {
+    const Index votes = call.parents * call.dim, batch = ceil_div(call.batch, grid.down);
+    vectors = least(ceil_div(grid.vectors, grid.across), knob("T", 2));
+    samples = least(batch, knob("BB", 24));
+    resident = knob("R", vectors * votes * call.child_dim <= 4 * kCache);
+    keep = knob("K", vectors * samples * votes <= 4 * kCache);
+  }
+};
+
+class Step {
+ public:
+  Step(const Call& call, Arena& arena, const Blocking& blocking, bool backward)
+      : call(call),
+        J(call.parents),
+        D(call.dim),
+        Di(call.child_dim),
+        tile(call, arena, blocking.vectors, blocking.samples, blocking.resident),
+        S(blocking.samples),
+        cells(blocking.vectors * J * S),
+        folded(!(call.own_parents || call.norm || call.grad_c) && (!backward || 2 * D > Di)),
+        through(call.c && !call.detach),
+        need_g(backward && (call.norm || call.grad_weights || through)),
+        keep(blocking.keep && (folded ? need_g && call.grad_x : !backward || call.norm || call.grad_c)),
+        width(folded && backward ? Di : D),
+        hold(blocking.resident && blocking.samples < call.batch),
+        v(arena.take<Vec>((keep ? J : 1) * blocking.vectors * S * width)),
+        seen(arena.take<Vec>(folded ? J * blocking.vectors * Di : 0)),
+        a(arena.take<Vec>(cells)),
+        along_g(arena.take<Vec>(backward ? cells : 0)),
+        along_c(arena.take<Vec>(backward && call.norm ? cells : 0)),
+        stretches(arena.take<Stretch>(call.norm ? cells : 0)),
+        dv(arena.take<Vec>(backward ? S * width + Di : 0)),
+        dx(arena.take<Vec>(backward ? blocking.vectors * S * Di : 0)),
+        dw(arena.take<Vec>(call.grad_w ? (hold ? J : 1) * blocking.vectors * D * Di : 0)),
+        earlier(arena.take<Vec>(Di)) {}
+
+  void forward(Range vectors, Range samples, float* won, float* mass) {
+    clear_rows(won, samples, J * D), clear_rows(mass, samples, J);
+    for (Index t = vectors.begin; t < vectors.end; t += tile.vectors) {
+      tile.move_to(t, vectors.end);
+      for (Index b = samples.begin; b < samples.end; b += tile.samples) {
+        tile.load_samples(b, samples.end);
+        folded ? compare_folded() : compare<false>();
+        each_vote_of_a_child([&](Index t, Index b) { couple(t, b), weigh(t, b); });
+        if (mass) add_lanes(mass, a);
+        if (call.norm && !call.raw_sum) each_cell([&](Index at) { a[at] *= stretches[at].gain; });
+        for (Index j = 0; j < J; ++j) {
+          if (!keep) tile.load_matrix(j), recall(j);
+          gather(won, a, j);
+        }
+      }
+    }
+  }
+
+  void backward(Range vectors, Range samples, float* grad_w, bool add, float* grad_c, float* grad_bias) {
+    clear_rows(grad_c, samples, J * D), clear_rows(grad_bias, samples, J);
+    for (Index t = vectors.begin; t < vectors.end; t += tile.vectors) {
+      tile.move_to(t, vectors.end);
+      for (Index b = samples.begin; b < samples.end; b += tile.samples) {
+        tile.load_samples(b, samples.end);
+        if (!need_g) clear(along_g, cells);
+        folded ? compare_folded() : compare<true>();
+        each_vote_of_a_child([&](Index t, Index b) { couple(t, b), through_softmax(t, b); });
+        if (grad_bias) add_lanes(grad_bias, along_g);
+        if (call.norm) each_cell([&](Index at) { through_norm(at); });
+        const bool first = b == samples.begin, last = b + tile.samples == samples.end;
+        const bool again = !keep && (grad_c || call.norm);
+        for (Index j = 0; j < J; ++j) {
+          if (again || call.grad_x) tile.load_matrix(j);
+          if (again) recall(j);
+          if (grad_c) gather(grad_c, along_g, j);
+          if (grad_w || call.grad_x)
+            for (Index t = 0; t < tile.vectors; ++t)
+              folded ? to_factors_folded(t, j, first || !hold) : to_factors(t, j, first || !hold);
+          if (grad_w && (last || !hold)) store_grad_w(grad_w, j, add || !(first || hold));
+        }
+        if (call.grad_x) store_grad_x();
+      }
+    }
+  }
+
+ private:
+  const Call& call;
+  const Index J, D, Di;
+  Tile tile;
+  const Index S, cells;
+  // Parents that all samples share are folded into the matrices, and so is the gradient of what they won.
+  // A similarity is then x . (W' c), and dA is x . (W' g), which saves a third of the backward pass.
+  const bool folded;
+  const bool through;  // whether gradients pass through the softmax
+  const bool need_g;   // whether dA is needed
+  const bool keep;
+  const Index width;
+  const bool hold;  // whether the gradients of the matrices add up here over the blocks, or in the output
+  Vec* const v;     // (J or 1, vectors, S, width): the votes or, folded and going backward, W' g
+  Vec* const seen;  // (J, vectors, Di): W' c
+  // One entry a vote, (J, vectors, S). Each is named for what it first holds, and ends as a factor of dv.
+  Vec* const a;        // v . c, then the coupling, then the factor of g
+  Vec* const along_g;  // v . g, then ds, the factor of c
+  Vec* const along_c;  // under a norm, v . c, then the factor of the unit vote
+  Stretch* const stretches;
+  Vec* const dv;
+  Vec* const dx;
+  Vec* const dw;
+  Vec* const earlier;
+
+  Index cell(Index j, Index t, Index b = 0) const { return (j * tile.max_vectors + t) * S + b; }
+  Vec* grad_matrix(Index t, Index j) const { return dw + ((hold ? j : 0) * tile.max_vectors + t) * D * Di; }
+  Vec* votes(Index j, Index t) const { return v + cell(keep ? j : 0, t) * width; }
+
+  // Parent j, or its gradient, as each sample of the block has it.
+  Matrix<const float, Index, Fixed<1>> rows(const float* all, bool own, Index j) const {
+    return {all ? all + ((own ? tile.sample * J : 0) + j) * D : nullptr, own ? J * D : 0, one};
+  }
+
+  template <class Body>
+  INLINE void each_vote_of_a_child(Body body) {
+    for (Index t = 0; t < tile.vectors; ++t)
+      for (Index b = 0; b < tile.samples; ++b) body(t, b);
+  }
+
+  template <class Body>
+  INLINE void each_cell(Body body) {
+    for (Index j = 0; j < J; ++j) each_vote_of_a_child([&](Index t, Index b) { body(cell(j, t, b)); });
+  }
+
+  // Form the votes, and take their products with the parents and, going backward, with the gradient.
+  template <bool Backward>
+  void compare() {
+    for (Index j = 0; j < J; ++j) {
+      tile.load_matrix(j);
+      for (Index t = 0; t < tile.vectors; ++t) {
+        const auto g = rows(call.grad_out, true, j);
+        // Without parents the products with them go unread, and any rows will do.
+        const auto c = call.c ? rows(call.c, call.own_parents, j) : rows(call.w, false, j);
+        Vec *const out = votes(j, t), *const by_c = a + cell(j, t);
+        Vec* const by_g = Backward ? along_g + cell(j, t) : nullptr;
+        const bool store = keep || call.norm;
+        tile.form(t, j, [=, D = D](Index b, Index d, const auto& sums) LAMBDA {
+          constexpr int count = COUNT(sums);
+          if (store) Into{out, D}(b, d, sums);
+          Vec sum = d ? by_c[b] : Vec{};
+          UNROLL for (int k = 0; k < count; ++k) sum += sums[k] * c.data[b * c.down + d + k];
+          by_c[b] = sum;
+          if constexpr (Backward) {
+            sum = d ? by_g[b] : Vec{};
+            UNROLL for (int k = 0; k < count; ++k) sum += sums[k] * g.data[b * g.down + d + k];
+            by_g[b] = sum;
+          }
+        });
+        if (call.norm)
+          for (Index b = 0; b < tile.samples; ++b) {
+            const Index at = cell(j, t, b);
+            stretches[at] = stretch(out + b * D, D, call.norm);
+            if (Backward) along_c[at] = call.c ? a[at] : Vec{};
+            a[at] *= stretches[at].gain;
+          }
+      }
+    }
+  }
+
+  void compare_folded() {
+    if (!call.c && !need_g) return;
+    const Index T = tile.max_vectors;
+    const bool fresh = tile.blocks == 1;
+    for (Index j = 0; j < J && (need_g || fresh); ++j) {
+      tile.load_matrix(j);
+      for (Index t = 0; t < tile.vectors; ++t) {
+        if (call.c && fresh) tile.fold_in(seen + (j * T + t) * Di, t, j, call.c + j * D, 1);
+        if (!need_g) continue;
+        Vec *const out = votes(j, t), *const by_g = along_g + cell(j, t), *const x = tile.children(t);
+        pull_back(t, j, [=, Di = Di](Index b, Index e, const auto& sums) LAMBDA {
+          Into{out, Di}(b, e, sums);
+          Vec sum = e ? by_g[b] : Vec{};
+          UNROLL for (int k = 0; k < COUNT(sums); ++k) sum += sums[k] * x[b * Di + e + k];
+          by_g[b] = sum;
+        });
+      }
+    }
+    for (Index t = 0; call.c && t < tile.vectors; ++t)
+      product(J, tile.samples, Di, Matrix{seen + t * Di, T * Di, one}, Matrix{tile.children(t), Di, one},
+              Into{a + cell(0, t), cell(1, 0)});
+  }
+
+  // Form W' g, (samples, Di).
+  template <class Done>
+  INLINE void pull_back(Index t, Index j, Done done) const {
+    product(tile.samples, Di, D, rows(call.grad_out, true, j), Matrix{tile.matrix(t, j), one, Di}, done);
+  }
+
+  void recall(Index j) {
+    for (Index t = 0; t < tile.vectors; ++t) tile.form(t, j, Into{votes(j, t), D});
+  }
+
+  INLINE void couple(Index t, Index b) {
+    if (!call.c) {
+      for (Index j = 0; j < J; ++j) a[cell(j, t, b)] = splat(1);
+      return;
+    }
+    if (call.bias)
+      for (Index j = 0; j < J; ++j) a[cell(j, t, b)] += call.bias[(tile.sample + b) * J + j];
+    softmax(a + cell(0, t, b), J, cell(1, 0));
+  }
+
+  INLINE void weigh(Index t, Index b) {
+    const Vec weight = tile.weight(t, b);
+    for (Index j = 0; j < J; ++j) a[cell(j, t, b)] *= weight;
+  }
+
+  // to[b, j] += the sum over children of one entry a vote.
+  void add_lanes(float* to, const Vec* entries) const {
+    for (Index b = 0; b < tile.samples; ++b)
+      add_totals(to + (tile.sample + b) * J, J, [&](Index j, auto& sums) LAMBDA {
+        UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] = entries[cell(j + k, 0, b)];
+        for (Index t = 1; t < tile.vectors; ++t) {
+          UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] += entries[cell(j + k, t, b)];
+        }
+      });
+  }
+
+  // to[b, j] += the sum over children of factors times votes.
+  void gather(float* to, const Vec* factors, Index j) const {
+    const Index count = tile.vectors, samples = tile.samples, D = this->D, S = this->S, stride = J * D;
+    const Vec *factor = factors + cell(j, 0), *vote = votes(j, 0);
+    to += (tile.sample * J + j) * D;
+    for (Index b = 0; b < samples; ++b, ++factor, vote += D, to += stride)
+      add_totals(to, D, [=](Index d, auto& sums) LAMBDA {
+        UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] = factor[0] * vote[d + k];
+        for (Index t = 1; t < count; ++t) {
+          UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] += factor[t * S] * vote[t * S * D + d + k];
+        }
+      });
+  }
+
+  INLINE void through_softmax(Index t, Index b) {
+    const bool stretched = call.norm && !call.raw_sum;
+    const Index start = cell(0, t, b), stride = cell(1, 0), sample = tile.sample + b;
+    const auto by_coupling = [&](Index j) LAMBDA {
+      const Index at = start + j * stride;
+      const Vec product = stretched ? along_g[at] * stretches[at].gain : along_g[at];
+      return call.grad_mass ? product + call.grad_mass[sample * J + j] : product;
+    };
+    Vec mean{};
+    for (Index j = 0; j < J; ++j) mean += a[start + j * stride] * by_coupling(j);
+    if (call.grad_weights)
+      unpack(call.grad_weights + sample * call.children + tile.child(t), &mean, tile.present(t), 1);
+    const Vec weight = tile.weight(t, b);
+    for (Index j = 0; j < J; ++j) {
+      const Index at = start + j * stride;
+      const Vec coupling = a[at] * weight, ds = through ? coupling * (by_coupling(j) - mean) : Vec{};
+      if (call.norm) {  // the product of the unit vote with the gradient of the normalised one
+        const Vec inverse = stretches[at].inverse;
+        along_c[at] = ds * (along_c[at] * inverse) + (stretched ? coupling * (along_g[at] * inverse) : Vec{});
+      }
+      a[at] = coupling, along_g[at] = ds;
+    }
+  }
+
+  INLINE void through_norm(Index at) {
+    if (!call.raw_sum) a[at] *= stretches[at].gain;
+    along_g[at] *= stretches[at].gain;
+    along_c[at] *= stretches[at].bend;
+  }
+
+  // Form dv for parent j, and pass it on to the children and the matrices.
+  void to_factors(Index t, Index j, bool first_block) {
+    const Index D = this->D, Di = this->Di, samples = tile.samples;
+    const auto g = rows(call.grad_out, true, j), c = call.c ? rows(call.c, call.own_parents, j) : g;
+    for (Index b = 0; b < samples; ++b) {
+      const Index at = cell(j, t, b);
+      const Vec of_g = a[at], of_c = along_g[at];
+      const float *const g_row = &g(b, 0), *const c_row = &c(b, 0);
+      Vec* const out = dv + b * D;
+      BY_FOUR for (Index d = 0; d < D; ++d) out[d] = of_g * g_row[d] + of_c * c_row[d];
+      if (call.norm) {
+        const Vec of_unit = along_c[at], inverse = stretches[at].inverse, *const vote = votes(j, t) + b * D;
+        for (Index d = 0; d < D; ++d) out[d] += of_unit * (vote[d] * inverse);
+      }
+    }
+    const auto sum_up = [](bool first, Vec* to, Index rows, Index columns, Index depth, auto left, auto right) {
+      if (first) return product(rows, columns, depth, left, right, Into{to, columns});
+      product(rows, columns, depth, left, right, Onto{to, columns});
+    };
+    if (call.grad_x)
+      sum_up(j == 0, dx + t * S * Di, samples, Di, D, Matrix{dv, D, one}, Matrix{tile.matrix(t, j), one, Di});
+    if (call.grad_w)
+      sum_up(first_block, grad_matrix(t, j), D, Di, samples, Matrix{dv, one, D},
+             Matrix{tile.children(t), one, Di});
+  }
+
+  // The same, as dx = A W' g + ds W' c and dW = g (A x)' + c (ds x)'.
+  void to_factors_folded(Index t, Index j, bool first_block) {
+    const Index Di = this->Di, samples = tile.samples;
+    const Vec *const of_g = a + cell(j, t), *const of_c = along_g + cell(j, t), *const x = tile.children(t);
+    if (call.grad_x) {
+      Vec *const pulled = votes(j, t), *const out = dx + t * S * Di;
+      const Vec* const parent = seen + (j * tile.max_vectors + t) * Di;
+      if (!keep) pull_back(t, j, Into{pulled, Di});
+      if (j == 0) clear(out, samples * Di);
+      for (Index b = 0; b < samples; ++b) {
+        const Vec alpha = of_g[b], beta = of_c[b], *const from = pulled + b * Di;
+        Vec* const to = out + b * Di;
+        if (through) {
+          BY_FOUR for (Index e = 0; e < Di; ++e) to[e] = to[e] + alpha * from[e] + beta * parent[e];
+        } else {
+          BY_FOUR for (Index e = 0; e < Di; ++e) to[e] += alpha * from[e];
+        }
+      }
+    }
+    if (!call.grad_w) return;
+    Vec *const spread = dv, *const pooled = dv + S * Di, *const out = grad_matrix(t, j);
+    for (Index b = 0; b < samples; ++b) {
+      const Vec alpha = of_g[b];
+      BY_FOUR for (Index e = 0; e < Di; ++e) spread[b * Di + e] = alpha * x[b * Di + e];
+    }
+    if (through) product(1, Di, samples, Matrix{of_c, one, one}, Matrix{x, one, Di}, Into{pooled, Di});
+    const auto g = rows(call.grad_out, true, j);
+    const float* const c = through ? call.c + j * D : nullptr;
+    product(D, Di, samples, Matrix{g.data, one, g.down}, Matrix{spread, one, Di},
+            [=](Index d, Index e, const auto& sums) LAMBDA {
+              UNROLL for (int k = 0; k < COUNT(sums); ++k) {
+                const Vec sum = c ? sums[k] + c[d] * pooled[e + k] : sums[k];
+                out[d * Di + e + k] = first_block ? sum : out[d * Di + e + k] + sum;
+              }
+            });
+  }
+
+  void store_grad_x() const {
+    for (Index b = 0; b < tile.samples; ++b)
+      for (Index t = 0; t < tile.vectors; ++t)
+        unpack(call.grad_x + tile.offset(tile.sample + b, t), dx + (t * S + b) * Di, tile.present(t), Di);
+  }
+
+  void store_grad_w(float* to, Index j, bool add) const {
+    for (Index d = 0, row = j * D; d < D; ++d, ++row) {
+      tile.look_ahead(to, row, J * D);
+      for (Index t = 0; t < tile.vectors; ++t) {
+        Vec* const sums = grad_matrix(t, j) + d * Di;
+        if (add) {
+          pack(earlier, to + tile.offset(row, t), tile.present(t), Di);
+          for (Index e = 0; e < Di; ++e) sums[e] += earlier[e];
+        }
+        unpack(to + tile.offset(row, t), sums, tile.present(t), Di);
+      }
+    }
+  }
+};
+
+inline Index soft_step(const Call& call, bool backward) {
+  const Index B = call.batch, J = call.parents, D = call.dim, matrices = J * D * call.children * call.child_dim;
+  const Grid grid(call, double(B + 4) * double(matrices));
+  const Blocking blocking(call, grid);
+  Arena arena(call.workspace), counter(nullptr);
+  const Summed by_parent(arena, backward ? call.grad_c : call.out, B * J * D, grid.across);
+  const Summed tally(arena, backward ? call.grad_bias : call.mass, B * J, grid.across);
+  const Summed grad_w(arena, call.grad_w, matrices, grid.down);
+  Step(call, counter, blocking, backward);
+  if (call.workspace) {
+    ask_for_large_pages(call.grad_w, matrices), ask_for_large_pages(call.grad_x, B * call.children * call.child_dim);
+    run(call, grid.workers, grid.tasks(), [&](Index task, Index worker) {
+      const Index across = task % grid.across, down = task / grid.across;
+      const Range vectors = share_of(grid.vectors, across, grid.across), samples = share_of(B, down, grid.down);
+      Arena own(call.workspace, arena.used() + worker * counter.used());
+      Step step(call, own, blocking, backward);
+      if (!backward) return step.forward(vectors, samples, by_parent.copy(across), tally.copy(across));
+      step.backward(vectors, samples, grad_w.copy(down), call.add_weight && down == 0, by_parent.copy(across),
+                    tally.copy(across));
+    });
+    by_parent.finish(call), tally.finish(call), grad_w.finish(call);
+  }
+  return arena.needed() + grid.workers * counter.used();
+}

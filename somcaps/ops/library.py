@@ -1,0 +1,122 @@
+"""Load the compiled kernels, and call them. They link neither libtorch nor Python nor OpenMP."""
+
+import ctypes
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from somcaps.ops import toolchain
+
+FOLDER = Path(__file__).parent
+KERNELS = ("step_forward", "step_backward", "compete", "norm_forward", "norm_backward")
+
+_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight
+    shared winners ranks use_similarity threads"""
+_POINTERS = """fork workspace x w c bias weights thetas grad_out grad_mass
+    out mass grad_x grad_w grad_c grad_bias grad_weights"""
+
+#: An array of a call, or None, and the shape that the kernel will take it to have.
+Array = tuple[Tensor | None, tuple[int, ...]]
+
+
+class Call(ctypes.Structure):
+    """The struct of csrc/call.h."""
+
+    _fields_ = (
+        *[(name, ctypes.c_int64) for name in _NUMBERS.split()],
+        *[(name, ctypes.c_void_p) for name in _POINTERS.split()],
+    )
+
+
+def _torchs_fork() -> int | None:
+    """Return the address at which torch's own OpenMP runtime starts a parallel region, if it can be had.
+
+    Threads of our own would fight torch's, which spin between operators, and a second runtime can abort.
+    """
+    if torch.backends.openmp.is_available():
+        for name in ("libtorch_cpu.so", "libtorch_cpu.dylib"):
+            with suppress(OSError, AttributeError):
+                loaded = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name), os.RTLD_NOLOAD)
+                return ctypes.cast(loaded.GOMP_parallel, ctypes.c_void_p).value
+    return None
+
+
+_fork = _torchs_fork()
+
+
+def _leave_openmp() -> None:
+    # A forked child has the runtime's records of its threads, but not the threads, and would wait for ever.
+    global _fork
+    _fork = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_openmp)
+
+
+def address(name: str, tensor: Tensor, shape: tuple[int, ...]) -> int:
+    """Return where ``tensor`` starts, if a kernel may take it for a float32 array of this shape."""
+    dense = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+    if not (dense and tensor.dtype == torch.float32 and tensor.shape == shape and 0 not in shape):
+        raise ValueError(
+            f"{name} must be a contiguous float32 CPU tensor of shape {shape} that is not empty, got "
+            f"{tensor.dtype} of shape {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+class Library:
+    """The kernels of one instruction set.
+
+    Raises:
+        OSError: If they cannot be loaded, or were built from other sources.
+    """
+
+    def __init__(self, instruction_set: str, folder: Path = FOLDER) -> None:
+        self.instruction_set = instruction_set
+        loaded = ctypes.CDLL(str(folder / toolchain.library_name(instruction_set)))
+        loaded.somcaps_fingerprint.restype = ctypes.c_char_p
+        if loaded.somcaps_fingerprint().decode() != toolchain.fingerprint():
+            raise OSError("they were built from other sources; install somcaps again")
+        self._kernels: dict[str, Any] = {name: getattr(loaded, f"somcaps_{name}") for name in KERNELS}
+        for kernel in self._kernels.values():
+            kernel.argtypes, kernel.restype = [ctypes.POINTER(Call)], ctypes.c_int64
+
+    def run(self, kernel: str, arrays: dict[str, Array], **numbers: int) -> None:
+        """Check the arrays, and run a kernel on them with torch's number of threads."""
+        call = Call(threads=torch.get_num_threads(), fork=_fork, **numbers)
+        for name, (tensor, shape) in arrays.items():
+            if tensor is not None:
+                setattr(call, name, address(name, tensor, shape))
+        # From torch's allocator, so that it shows in a profile, and a lack of memory is an exception.
+        workspace = torch.empty(self._kernels[kernel](call), dtype=torch.float32, device="cpu")
+        call.workspace = workspace.data_ptr()
+        self._kernels[kernel](call)
+
+
+def instruction_sets() -> list[str]:
+    """Return those that this processor runs, the fastest first. ``ATEN_CPU_CAPABILITY`` can lower them."""
+    names, best = list(toolchain.INSTRUCTION_SETS), torch.backends.cpu.get_cpu_capability().lower()
+    return names[names.index(best) if best in names else -1 :]
+
+
+def load(folder: Path = FOLDER) -> tuple[Library | None, str | None]:
+    """Return the best library that loads, or else why none does."""
+    why = "the C++ kernels were not built; install somcaps with pip and a C++ compiler"
+    with suppress(OSError):
+        note = (folder / toolchain.NOTE).read_text(encoding="utf-8").splitlines()[0]
+        why = f"the C++ kernels were not built: {note}"
+    for name in instruction_sets():
+        if (folder / toolchain.library_name(name)).exists():
+            try:
+                return Library(name, folder), None
+            except (OSError, AttributeError) as error:
+                why = f"the C++ kernels did not load: {error}"
+    return None, why
+
+
+current, missing = load()

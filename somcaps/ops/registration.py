@@ -1,0 +1,208 @@
+"""Join an operation's forms to autograd, and register it with `torch.library` so that tracers see it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from somcaps._precision import no_autocast
+from somcaps.ops.modes import transforming
+
+_LIBRARY = torch.library.Library("somcaps", "FRAGMENT")
+
+
+class Form(NamedTuple):
+    """One back end's kernels. Both return new contiguous tensors, and keep nothing between calls.
+
+    Attributes:
+        forward: Takes the operation's arguments to a tuple of tensors.
+        backward: Takes ``(grads, needs, *arguments)`` to a gradient, or None, for each tensor argument.
+            Of ``grads``, only the first is never None.
+        adds: Whether ``backward`` takes ``onto=``, a gradient of the second argument to add to in place.
+    """
+
+    forward: Callable[..., Sequence[Tensor]]
+    backward: Callable[..., Sequence[Tensor | None]] | None = None
+    adds: bool = False
+
+
+class Operator:
+    """An operation with several forms, called as ``operator(backend, *arguments)``.
+
+    Args:
+        name: It is registered as ``torch.ops.somcaps.<name>``, and its gradient as ``<name>_backward``.
+        signature: The arguments, as `torch.library` spells them, with the tensors first.
+        outputs: How many tensors it returns.
+        reference: The plain PyTorch form. It gives the shapes to a tracer, and the higher derivatives.
+        forms: By back end.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        signature: str,
+        outputs: int,
+        reference: Callable[..., Any],
+        forms: Mapping[str, Form],
+    ) -> None:
+        self.reference, self.forms = reference, forms
+        self.outputs, self.num_tensors = outputs, signature.count("Tensor")
+        self.differentiable = all(form.backward for form in forms.values())
+        results = ", ".join(["Tensor"] * outputs)
+        self.forward = _define(
+            name, f"(str backend, {signature}) -> ({results})", self._forward, self._shapes
+        )
+        if self.differentiable:
+            rest = f"str backend, Tensor?[] grads, bool[] needs, {signature}) -> Tensor[]"
+            self.backward = _define(
+                f"{name}_backward", f"({rest}", partial(self._backward, None), _like_needed
+            )
+            torch.library.register_autograd(self.forward, self._traced_gradients, setup_context=self._keep)
+        if any(form.adds for form in forms.values()):
+            self.backward_onto = _define(f"{name}_backward_onto", f"(Tensor(a!) onto, {rest}", self._backward)
+
+    def __call__(self, backend: str, *arguments: Any) -> Any:
+        if self._recorded(arguments):
+            return _Eager.apply(self, False, backend, *arguments)
+        return self.forward(backend, *arguments)
+
+    def chained(self, backend: str, *arguments: Any) -> tuple[Any, ...]:
+        """Call the operation, and also return its second argument, to be passed to the next such call.
+
+        The calls then add their gradients of that argument into one tensor. For matrices that are larger
+        than the batch, making one for each call would take longer than the arithmetic.
+        """
+        if self.forms[backend].adds and self._recorded(arguments) and arguments[1].requires_grad:
+            return _Eager.apply(self, True, backend, *arguments)
+        return (*self(backend, *arguments), arguments[1])
+
+    def _recorded(self, arguments: Sequence[Any]) -> bool:
+        """Return whether eager autograd records this call. Its own function is quicker than the library's."""
+        if torch.compiler.is_compiling() or not (self.differentiable and torch.is_grad_enabled()):
+            return False
+        return any(x is not None and x.requires_grad for x in arguments[: self.num_tensors])
+
+    def _forward(self, backend: str, *arguments: Any) -> Any:
+        with no_autocast(arguments[0].device):
+            found = self.forms[backend].forward(*arguments)
+        return tuple(found) if self.outputs > 1 else found[0]
+
+    def _shapes(self, backend: str, *arguments: Any) -> Any:
+        with no_autocast(arguments[0].device):
+            found = self.reference(*arguments)
+        return (
+            tuple(x.new_empty(x.shape) for x in found) if self.outputs > 1 else found.new_empty(found.shape)
+        )
+
+    def _backward(
+        self,
+        onto: Tensor | None,
+        backend: str,
+        grads: list[Tensor | None],
+        needs: list[bool],
+        *arguments: Any,
+    ) -> list[Tensor]:
+        kernel: Any = self.forms[backend].backward
+        with no_autocast(arguments[0].device):
+            found = kernel(grads, needs, *arguments, **({} if onto is None else {"onto": onto}))
+        return [grad for grad, needed in zip(found, needs, strict=True) if needed and grad is not onto]
+
+    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
+        ctx.backend, ctx.options = inputs[0], inputs[1 + self.num_tensors :]
+        ctx.save_for_backward(*inputs[1 : 1 + self.num_tensors])
+
+    def _traced_gradients(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        needs = list(ctx.needs_input_grad[1 : 1 + self.num_tensors])
+        if torch.is_grad_enabled():
+            found = self.by_reference(ctx, grads, needs)
+        else:
+            found = self.backward(ctx.backend, list(grads), needs, *ctx.saved_tensors, *ctx.options)
+        return None, *_spread(found, needs), *[None] * len(ctx.options)
+
+    def by_reference(self, ctx: Any, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor]:
+        """Return the needed gradients through plain PyTorch, which can be differentiated or batched in turn."""
+        again, saved = torch.is_grad_enabled(), ctx.saved_tensors
+        with torch.enable_grad(), no_autocast(saved[0].device):
+            # Fresh views, since one argument may have been computed from another.
+            tensors = [None if x is None else x.view_as(x) for x in saved]
+            found = self.reference(*tensors, *ctx.options)
+            pairs = zip(found if self.outputs > 1 else [found], grads, strict=True)
+            live = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
+            wanted = [x for x, needed in zip(tensors, needs, strict=True) if needed and x is not None]
+            outs, seeds = [out for out, _ in live], [grad for _, grad in live]
+            parts = (
+                torch.autograd.grad(outs, wanted, seeds, create_graph=again, allow_unused=True)
+                if live
+                else ()
+            )
+        return [
+            torch.zeros_like(x) if not parts or parts[index] is None else parts[index]
+            for index, x in enumerate(wanted)
+        ]
+
+
+def _define(
+    name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None
+) -> Any:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    if fake is not None:
+        torch.library.register_fake(f"somcaps::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.somcaps, name).default
+
+
+def _like_needed(backend: str, grads: Any, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, needed in zip(arguments, needs, strict=False) if needed]
+
+
+def _spread(found: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    each = iter(found)
+    return [next(each) if needed else None for needed in needs]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Return False for the batched gradients of ``is_grads_batched`` and of a vectorised Jacobian."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, chained: bool, *inputs: Any) -> Any:
+        ctx.operator = operator
+        ctx.set_materialize_grads(False)
+        operator._keep(ctx, inputs)
+        found = operator.forward(*inputs)
+        ctx.shape = (found[0] if operator.outputs > 1 else found).shape
+        return (*found, inputs[2]) if chained else found
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        operator: Operator = ctx.operator
+        grads, earlier = list(given[: operator.outputs]), (*given, None)[operator.outputs]
+        needs = list(ctx.needs_input_grad[3 : 3 + operator.num_tensors])
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            found: list[Tensor | None] = [None] * len(needs)
+        elif torch.is_grad_enabled() or transforming() or not all(map(_has_memory, present)):
+            found = _spread(operator.by_reference(ctx, grads, needs), needs)
+        else:
+            grads[0] = present[0].new_zeros(ctx.shape) if grads[0] is None else grads[0]
+            arguments = ctx.backend, grads, needs, *ctx.saved_tensors, *ctx.options
+            # Only a tensor that a later call has made for this purpose may be written to.
+            if earlier is not None and earlier.__dict__.pop("_somcaps_running", False):
+                others = [needs[0], False, *needs[2:]]
+                found = _spread(operator.backward_onto(earlier, *arguments), others)
+                found[1], earlier = earlier, None
+            else:
+                found = _spread(operator.backward(*arguments), needs)
+            if len(found) > 1 and found[1] is not None and isinstance(ctx.next_functions[1][0], type(ctx)):
+                found[1].__dict__["_somcaps_running"] = True
+        if earlier is not None:
+            found[1] = earlier if found[1] is None else found[1] + earlier
+        return None, None, None, *found, *[None] * len(ctx.options)
