@@ -137,7 +137,8 @@ class Competition {
     float thetas = 0;
     for (Index place = 0; place < call.ranks; ++place) thetas += call.thetas[place];
     for (Index j = 0; j < J; ++j) out[j] = s[j];
-    softmax(out, J, 1);
+    Vec peak, sum;
+    softmax(out, J, 1, 1, &peak, &sum);
     for (Index j = 0; j < J; ++j) {
       const Vec win = (call.winners == kSoftmax ? out[j] : 2 * out[j] - 1) * weight, wins = win * float(call.ranks);
       out[j] = call.use_similarity ? wins * s[j] : win * thetas;

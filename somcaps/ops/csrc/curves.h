@@ -39,11 +39,15 @@ INLINE Stretch stretch(const Vec* v, Index dim, Index norm) {
   return {n, inverse, gain, 4 * faded / ((1 + faded) * (1 + faded)) - gain};
 }
 
-// Replace `count` logits, `stride` apart, by their softmax. If all are -inf, all become 0.
-INLINE void softmax(Vec* logits, Index count, Index stride) {
-  Vec peak = splat(-FLT_MAX), sum{};
-  for (Index j = 0; j < count; ++j) peak = larger(logits[j * stride], peak);
-  for (Index j = 0; j < count; ++j) sum += logits[j * stride] = decay(logits[j * stride] - peak);
-  const Vec share = select(sum == 0.0f, Vec{}, 1 / sum);
-  for (Index j = 0; j < count; ++j) logits[j * stride] *= share;
+// Replace logits (parents, count), in rows `stride` apart, by their softmax over the parents. If all are
+// -inf, all become 0. Going along the rows keeps the reads in order, and many sums under way at once.
+INLINE void softmax(Vec* logits, Index parents, Index count, Index stride, Vec* peaks, Vec* sums) {
+  for (Index b = 0; b < count; ++b) peaks[b] = splat(-FLT_MAX), sums[b] = Vec{};
+  for (Index at = 0; at < parents * stride; at += stride)
+    for (Index b = 0; b < count; ++b) peaks[b] = larger(logits[at + b], peaks[b]);
+  for (Index at = 0; at < parents * stride; at += stride)
+    for (Index b = 0; b < count; ++b) sums[b] += logits[at + b] = decay(logits[at + b] - peaks[b]);
+  for (Index b = 0; b < count; ++b) sums[b] = select(sums[b] == 0.0f, Vec{}, 1 / sums[b]);
+  for (Index at = 0; at < parents * stride; at += stride)
+    for (Index b = 0; b < count; ++b) logits[at + b] *= sums[b];
 }

@@ -40,7 +40,7 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec select(Mask which, Vec a, Vec b) { return (Vec)((which & (Mask)a) | (~which & (Mask)b)); }
-INLINE Vec larger(Vec a, Vec b) { return select(a > b, a, b); }
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec magnitude(Vec a) { return (Vec)((Bits)a & 0x7fffffffu); }
 
 INLINE Vec root(Vec a) {

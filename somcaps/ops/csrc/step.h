@@ -16,10 +16,12 @@ struct Blocking {
 
   Blocking(const Call& call, const Grid& grid) {
     const Index votes = call.parents * call.dim, batch = ceil_div(call.batch, grid.down);
-    vectors = least(ceil_div(grid.vectors, grid.across), knob("T", 2));
-    samples = least(batch, knob("BB", 24));
-    resident = knob("R", vectors * votes * call.child_dim <= 4 * kCache);
-    keep = knob("K", vectors * samples * votes <= 4 * kCache);
+    const Index matrix = votes * call.child_dim, share = ceil_div(grid.vectors, grid.across);
+    samples = least(batch, knob("BB", matrix > kCache ? 48 : 24));
+    // A few samples do little with a matrix, so it is read in longer runs.
+    vectors = least(share, knob("T", batch < 12 ? 4 : matrix > kCache / 4 && matrix <= 4 * kCache ? 1 : 2));
+    resident = knob("R", vectors * matrix <= 4 * kCache);
+    keep = knob("K", vectors * samples * votes <= 8 * kCache);
   }
 };
 
@@ -48,7 +50,9 @@ class Step {
         dv(arena.take<Vec>(backward ? S * width + Di : 0)),
         dx(arena.take<Vec>(backward ? blocking.vectors * S * Di : 0)),
         dw(arena.take<Vec>(call.grad_w ? (hold ? J : 1) * blocking.vectors * D * Di : 0)),
-        earlier(arena.take<Vec>(Di)) {}
+        earlier(arena.take<Vec>(Di)),
+        peaks(arena.take<Vec>(S)),
+        sums(arena.take<Vec>(S)) {}
 
   void forward(Range vectors, Range samples, float* won, float* mass) {
     clear_rows(won, samples, J * D), clear_rows(mass, samples, J);
@@ -57,7 +61,7 @@ class Step {
       for (Index b = samples.begin; b < samples.end; b += tile.samples) {
         tile.load_samples(b, samples.end);
         folded ? compare_folded() : compare<false>();
-        each_vote_of_a_child([&](Index t, Index b) { couple(t, b), weigh(t, b); });
+        for (Index t = 0; t < tile.vectors; ++t) couple(t), weigh(t);
         if (mass) add_lanes(mass, a);
         if (call.norm && !call.raw_sum) each_cell([&](Index at) { a[at] *= stretches[at].gain; });
         for (Index j = 0; j < J; ++j) {
@@ -76,7 +80,7 @@ class Step {
         tile.load_samples(b, samples.end);
         if (!need_g) clear(along_g, cells);
         folded ? compare_folded() : compare<true>();
-        each_vote_of_a_child([&](Index t, Index b) { couple(t, b), through_softmax(t, b); });
+        for (Index t = 0; t < tile.vectors; ++t) couple(t), call.norm ? through_softmax<true>(t) : through_softmax<false>(t);
         if (grad_bias) add_lanes(grad_bias, along_g);
         if (call.norm) each_cell([&](Index at) { through_norm(at); });
         const bool first = b == samples.begin, last = b + tile.samples == samples.end;
@@ -119,6 +123,8 @@ class Step {
   Vec* const dx;
   Vec* const dw;
   Vec* const earlier;
+  Vec* const peaks;
+  Vec* const sums;
 
   Index cell(Index j, Index t, Index b = 0) const { return (j * tile.max_vectors + t) * S + b; }
   Vec* grad_matrix(Index t, Index j) const { return dw + ((hold ? j : 0) * tile.max_vectors + t) * D * Di; }
@@ -130,14 +136,10 @@ class Step {
   }
 
   template <class Body>
-  INLINE void each_vote_of_a_child(Body body) {
-    for (Index t = 0; t < tile.vectors; ++t)
-      for (Index b = 0; b < tile.samples; ++b) body(t, b);
-  }
-
-  template <class Body>
   INLINE void each_cell(Body body) {
-    for (Index j = 0; j < J; ++j) each_vote_of_a_child([&](Index t, Index b) { body(cell(j, t, b)); });
+    for (Index j = 0; j < J; ++j)
+      for (Index t = 0; t < tile.vectors; ++t)
+        for (Index b = 0; b < tile.samples; ++b) body(cell(j, t, b));
   }
 
   // Form the votes, and take their products with the parents and, going backward, with the gradient.
@@ -208,19 +210,18 @@ class Step {
     for (Index t = 0; t < tile.vectors; ++t) tile.form(t, j, Into{votes(j, t), D});
   }
 
-  INLINE void couple(Index t, Index b) {
-    if (!call.c) {
-      for (Index j = 0; j < J; ++j) a[cell(j, t, b)] = splat(1);
-      return;
-    }
-    if (call.bias)
-      for (Index j = 0; j < J; ++j) a[cell(j, t, b)] += call.bias[(tile.sample + b) * J + j];
-    softmax(a + cell(0, t, b), J, cell(1, 0));
+  void couple(Index t) {
+    const Index count = tile.samples;
+    for (Index j = 0; j < J && (call.bias || !call.c); ++j)
+      for (Index b = 0; b < count; ++b)
+        a[cell(j, t, b)] = call.c ? a[cell(j, t, b)] + call.bias[(tile.sample + b) * J + j] : splat(1);
+    if (call.c) softmax(a + cell(0, t), J, count, cell(1, 0), peaks, sums);
   }
 
-  INLINE void weigh(Index t, Index b) {
-    const Vec weight = tile.weight(t, b);
-    for (Index j = 0; j < J; ++j) a[cell(j, t, b)] *= weight;
+  void weigh(Index t) {
+    if (!call.weights && tile.present(t) >= kLanes) return;
+    for (Index j = 0; j < J; ++j)
+      for (Index b = 0; b < tile.samples; ++b) a[cell(j, t, b)] *= tile.weight(t, b);
   }
 
   // to[b, j] += the sum over children of one entry a vote.
@@ -248,28 +249,30 @@ class Step {
       });
   }
 
-  INLINE void through_softmax(Index t, Index b) {
-    const bool stretched = call.norm && !call.raw_sum;
-    const Index start = cell(0, t, b), stride = cell(1, 0), sample = tile.sample + b;
-    const auto by_coupling = [&](Index j) LAMBDA {
-      const Index at = start + j * stride;
+  template <bool Normalized>
+  void through_softmax(Index t) {
+    const bool stretched = Normalized && !call.raw_sum, through = this->through;
+    const Index count = tile.samples, J = this->J;
+    const float* const grad_mass = call.grad_mass ? call.grad_mass + tile.sample * J : nullptr;
+    Vec *const a = this->a, *const along_g = this->along_g, *const means = sums, *const weights = &tile.weight(t, 0);
+    const auto by_coupling = [&](Index at, Index j, Index b) LAMBDA {
       const Vec product = stretched ? along_g[at] * stretches[at].gain : along_g[at];
-      return call.grad_mass ? product + call.grad_mass[sample * J + j] : product;
+      return grad_mass ? product + grad_mass[b * J + j] : product;
     };
-    Vec mean{};
-    for (Index j = 0; j < J; ++j) mean += a[start + j * stride] * by_coupling(j);
-    if (call.grad_weights)
-      unpack(call.grad_weights + sample * call.children + tile.child(t), &mean, tile.present(t), 1);
-    const Vec weight = tile.weight(t, b);
-    for (Index j = 0; j < J; ++j) {
-      const Index at = start + j * stride;
-      const Vec coupling = a[at] * weight, ds = through ? coupling * (by_coupling(j) - mean) : Vec{};
-      if (call.norm) {  // the product of the unit vote with the gradient of the normalised one
-        const Vec inverse = stretches[at].inverse;
-        along_c[at] = ds * (along_c[at] * inverse) + (stretched ? coupling * (along_g[at] * inverse) : Vec{});
+    clear(means, count);
+    for (Index j = 0; j < J; ++j)
+      for (Index b = 0, at = cell(j, t); b < count; ++b, ++at) means[b] += a[at] * by_coupling(at, j, b);
+    for (Index b = 0; call.grad_weights && b < count; ++b)
+      unpack(call.grad_weights + (tile.sample + b) * call.children + tile.child(t), means + b, tile.present(t), 1);
+    for (Index j = 0; j < J; ++j)
+      for (Index b = 0, at = cell(j, t); b < count; ++b, ++at) {
+        const Vec coupling = a[at] * weights[b], ds = through ? coupling * (by_coupling(at, j, b) - means[b]) : Vec{};
+        if constexpr (Normalized) {  // the product of the unit vote with the gradient of the normalised one
+          const Vec inverse = stretches[at].inverse;
+          along_c[at] = ds * (along_c[at] * inverse) + (stretched ? coupling * (along_g[at] * inverse) : Vec{});
+        }
+        a[at] = coupling, along_g[at] = ds;
       }
-      a[at] = coupling, along_g[at] = ds;
-    }
   }
 
   INLINE void through_norm(Index at) {

@@ -104,7 +104,7 @@ struct Grid {
     }
     workers = across * down;
     // Cores are seldom equally fast. With a few tasks each, the faster ones take more.
-    if (workers > 1) across *= most(1, least(knob("SP", 9), vectors / across / 8));
+    if (workers > 1) across *= most(1, least(knob("SP", 4), vectors / across / 8));
   }
 
   Index tasks() const { return across * down; }
