@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 
 class _Probe(torch.autograd.Function):
-    """Lacking ``setup_context``, this raises under any transform of `torch.func`, which has no public flag."""
+    """Lacking ``setup_context``, this raises under `torch.func`'s transforms, which have no public flag."""
 
     @staticmethod
     def forward(ctx: Any) -> None:

@@ -122,7 +122,7 @@ class Operator:
         return None, *_spread(found, needs), *[None] * len(ctx.options)
 
     def by_reference(self, ctx: Any, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor]:
-        """Return the needed gradients through plain PyTorch, which can be differentiated or batched in turn."""
+        """Return the needed gradients by plain PyTorch, which can be differentiated or batched in turn."""
         again, saved = torch.is_grad_enabled(), ctx.saved_tensors
         with torch.enable_grad(), no_autocast(saved[0].device):
             # Fresh views, since one argument may have been computed from another.

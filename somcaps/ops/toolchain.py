@@ -80,7 +80,7 @@ def compile_kernels(out: Path, flags: Sequence[str], compiler: Sequence[str] | N
 
 
 def build(folder: Path) -> list[str]:
-    """Put a library for each of this platform's instruction sets in ``folder``, and return what went wrong."""
+    """Put a library for each instruction set of this platform in ``folder``. Return what went wrong."""
     x86 = platform.machine().lower() in ("x86_64", "amd64") and "arm64" not in sysconfig.get_platform()
     # On Windows the library must not need the compiler's own DLLs, and GCC's stack is not aligned for AVX.
     extra = ["-static", "-Wa,-muse-unaligned-vector-move"] if sys.platform == "win32" else ["-fPIC"]

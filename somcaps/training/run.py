@@ -108,6 +108,20 @@ def resume(run: Run, data: str | None, out: Path, device: torch.device) -> None:
     _finish(run, dataset, task, out, device)
 
 
+def _backends(run: Run, device: torch.device) -> list[str]:
+    """Say which back end routes, and why the compiled one does not if it could have."""
+    images = torch.zeros(2, *run.image_shape, device=device)
+    choices = [
+        each for found in somcaps.explain(run.model.to(device), images).layers.values() for each in found
+    ]
+    names = sorted({choice.backend for choice in choices})
+    if names:
+        slow = device.type == "cpu" and "cpp" not in names
+        why = f" (not cpp: {choices[0].passed_over['cpp']})" if slow else ""
+        say(f"Routing back end: {', '.join(names)}{why}")
+    return names
+
+
 def _finish(run: Run, dataset: datasets.Dataset, task: Task, out: Path, device: torch.device) -> None:
     recipe = run.recipe
     parameters = sum(p.numel() for p in run.model.parameters())
@@ -115,6 +129,7 @@ def _finish(run: Run, dataset: datasets.Dataset, task: Task, out: Path, device: 
         f"Training {parameters:,} parameters ({recipe.routing} routing, {device}) on "
         f"{len(task.train.labels):,} {recipe.dataset} images from {dataset.source}. Output: {out}"
     )
+    backends = _backends(run, device)
     _train(run, task, out, device)
     split = "validation" if recipe.validation else "test"
     score, samples = on_leader(accuracy, run.model, task.held_out, recipe), len(task.held_out.labels)
@@ -129,6 +144,7 @@ def _finish(run: Run, dataset: datasets.Dataset, task: Task, out: Path, device: 
         "train_losses": run.losses,
         "train_seconds": round(run.seconds, 1),
         "device": str(device),
+        "backends": backends,
         "processes": world()[1],
         "threads": torch.get_num_threads(),
         "recipe": asdict(recipe),
