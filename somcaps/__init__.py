@@ -8,6 +8,7 @@ from somcaps.layers.decoders import ConvDecoder, DenseDecoder
 from somcaps.layers.explain import explain
 from somcaps.layers.losses import MarginLoss, ReconstructionLoss
 from somcaps.layers.primary import PrimaryCaps
+from somcaps.layers.scale import ScoreScale
 from somcaps.layers.voting import ReducedVotes, SharedVotes
 from somcaps.routed import Routed
 from somcaps.routing.attention import SelfAttentionRouting
@@ -39,6 +40,7 @@ __all__ = [
     "Routed",
     "Router",
     "SOMRouting",
+    "ScoreScale",
     "SelfAttentionRouting",
     "SharedVotes",
     "SumRouting",

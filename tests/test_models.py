@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import somcaps
 from somcaps.models import ROUTERS, ScoreScale, conv_backbone, conv_capsnet, thesis_net
 from somcaps.training.recipe import RECIPES, Recipe
 
@@ -70,3 +71,12 @@ def test_the_score_scale_is_one_affine_map_for_all_classes():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_score_scale_is_public_and_takes_what_a_router_returns():
+    assert somcaps.ScoreScale is ScoreScale
+    routed = somcaps.SOMRouting(3, 4)(torch.randn(5, 6, 3, 4))
+    scaled = ScoreScale()(routed)
+    assert type(scaled) is type(routed)
+    assert scaled.capsules is routed.capsules
+    torch.testing.assert_close(scaled.scores, ScoreScale()(routed.scores))

@@ -11,10 +11,12 @@ import torch
 
 import somcaps
 from tests.contract.cases import module, router
+from tests.contract.registry_grids import GRID_CASES
 
 # fmt: off
 # ruff: noqa: E501
 CASES = [
+    *GRID_CASES,
     *router("somcaps.SOMRouting"),
     *router("somcaps.SOMRouting", label="all", iterations=2, thetas=(1.0, 0.2), use_win_ratio=True, vote_norm="squash", parent_norm="unit"),
     *router("somcaps.PerSampleSOMRouting"),

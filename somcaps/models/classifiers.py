@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import somcaps
-from somcaps import CapsuleLayer, PrimaryCaps, ReducedVotes, Routed, SOMRouting
+from somcaps import CapsuleLayer, PrimaryCaps, ReducedVotes, Routed, ScoreScale, SOMRouting
 from somcaps._checks import check_choice, check_floats, check_int
-
-__all__ = ["ROUTERS", "CapsNet", "conv_backbone", "conv_capsnet", "thesis_net"]
 
 #: The routers that `somcaps train --routing` offers, each built as ``ROUTERS[name](num_parents, dim)``.
 ROUTERS: dict[str, Callable[[int, int], nn.Module]] = {
@@ -23,24 +21,6 @@ ROUTERS: dict[str, Callable[[int, int], nn.Module]] = {
     "self-attention": somcaps.SelfAttentionRouting,
     "vmf": somcaps.VMFRouting,
 }
-
-
-class ScoreScale(nn.BatchNorm1d):
-    """Standardise all scores together, then apply one learnt scale, so that any head's scores suit a softmax.
-
-    The scale of its scores moves a head's accuracy as much as its rule does. Being one affine map for
-    all classes, this adds nothing to what the head can express.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(1)
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        nn.init.constant_(self.weight, 2.0)
-
-    def forward(self, scores: Tensor) -> Tensor:
-        return super().forward(scores.reshape(-1, 1)).view_as(scores)
 
 
 class CapsNet(nn.Module):
