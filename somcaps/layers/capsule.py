@@ -1,12 +1,13 @@
 """A vote layer and a router, joined so that the votes need not be formed."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from somcaps._checks import check_choice, check_flag, check_floats, check_mask
+from somcaps._checks import check_choice, check_flag, check_floats, check_mask, check_shape
 from somcaps._options import Configured, Option
 from somcaps._precision import no_autocast
 from somcaps.layers.voting import VoteLayer
@@ -32,11 +33,28 @@ def is_plain(module: nn.Module, base: type[nn.Module]) -> bool:
 
 
 def _is_lazy(module: nn.Module) -> bool:
-    """Return whether ``module`` has a ``lazy_votes`` that was written for the ``forward`` that it would run."""
+    """Return whether ``module`` has a ``lazy_votes`` written for the ``forward`` that it would run."""
     for base in type(module).__mro__:
         if "lazy_votes" in base.__dict__:
             return is_plain(module, base) if issubclass(base, nn.Module) else False
     return False
+
+
+def _reads_children(module: nn.Module) -> bool:
+    """Return whether ``module`` is known to take capsules. One of the user's own might take images."""
+    owners = [base for base in type(module).__mro__ if "lazy_votes" in base.__dict__]
+    return bool(owners) and type(module).forward is getattr(owners[0], "forward", None)
+
+
+def _per_child(name: str, value: Tensor, children: Tensor) -> Tensor:
+    """Return one value for each child as ``(B, I)``. A grid's may also be one for each position."""
+    shape = children.shape[:-1]
+    if len(shape) > 2 and isinstance(value, Tensor):
+        if value.shape == shape[:-1]:
+            value = value.unsqueeze(-1).expand(shape)
+        if value.dim() > 2:
+            return check_shape(name, value, shape).flatten(1)
+    return check_shape(name, value, (shape[0], math.prod(shape[1:])))
 
 
 class CapsuleLayer(Configured):
@@ -57,8 +75,10 @@ class CapsuleLayer(Configured):
         dtype: If given, both modules are converted to it.
 
     Shape:
-        - children: ``(B, I, Di)``, or an earlier layer's `Routed`.
-        - mask: ``(B, I)``, True where a child is present.
+        - children: ``(B, I, Di)``; a grid ``(B, *grid, types, Di)``, which is flattened by position, then
+          type; or an earlier layer's `Routed`.
+        - mask: ``(B, I)``, True where a child is present. For a grid, also ``(B, *grid, types)`` or
+          ``(B, *grid)``.
         - output: `Routed` scores ``(B, J)`` and capsules ``(B, J, D)``.
 
     Examples:
@@ -94,8 +114,8 @@ class CapsuleLayer(Configured):
         self.routing: Any = routing
         self.fused = fused
         self.backend = backend
-        if isinstance(votes, VoteLayer) and isinstance(routing, Router) and self._obstacle() is None:
-            routing.check_fit(*votes.vote_shape)
+        if hasattr(votes, "vote_shape") and isinstance(routing, Router) and self._obstacle() is None:
+            routing.check_fit(*self.votes.vote_shape)
         if device is not None or dtype is not None:
             self.to(device=device, dtype=dtype)
 
@@ -152,26 +172,36 @@ class CapsuleLayer(Configured):
             return "the router is no Router, or has a hook or an overridden forward"
         return None
 
-    def _present(self, x: Tensor | Routed, mask: Tensor | None) -> Tensor:
-        """Return the children, zeroed before any product, or an absent NaN would reach the matrices' gradient."""
+    def _present(self, x: Tensor | Routed, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the children as the vote layer takes them, and their mask as ``(B, I)``.
+
+        Absent children are zeroed before any product, or a NaN would reach the matrices' gradient.
+        """
         children = capsules_of(x)
+        grid = isinstance(children, Tensor) and children.dim() > 3 and _reads_children(self.votes)
         if mask is not None:
-            check_mask(mask, check_floats("children", children, ("batch", "children", "dim")).shape[:2])
-        return zero_absent(children, mask)
+            if not grid:
+                check_floats("children", children, ("batch", "children", "dim"))
+            mask = _per_child("mask", mask, children)
+            children = zero_absent(children, check_mask(mask, mask.shape).reshape(children.shape[:-1]))
+        if grid and not getattr(self.votes, "takes_grid", False):
+            children = children.flatten(1, -2)
+        return children, mask
 
     def _lazy(self, x: Tensor | Routed, mask: Tensor | None, backend: str) -> Votes:
-        votes = self.votes.lazy_votes(self._present(x, mask), mask)
+        votes = self.votes.lazy_votes(*self._present(x, mask))
         if not isinstance(votes, Votes):
             name = f"{type(self.votes).__name__}.lazy_votes"
             raise TypeError(f"{name} must return a Votes, got {type(votes).__name__}")
-        votes.backend = backend
         if isinstance(votes, StoredVotes):
             choose("routing", backend, (), formed="the vote layer hands over formed votes")
-        return votes
+        with no_autocast(votes.device):
+            return votes.using(backend)
 
     def _formed(self, x: Tensor | Routed, mask: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the votes, and the keywords that go with them to the router."""
-        votes = self.votes(self._present(x, mask))
+        children, mask = self._present(x, mask)
+        votes = self.votes(children)
         if mask is None:
             return votes, {}
         if mask.shape[1] == 0 or votes.shape[1] == mask.shape[1]:

@@ -14,6 +14,16 @@ from somcaps.routed import Routed, capsules_of
 from somcaps.votes import FactoredVotes, Votes
 
 
+def checked_weight(weight: Tensor, children: Tensor) -> Tensor:
+    """Return a layer's matrices if their type suits ``children``."""
+    if children.dtype != weight.dtype and not autocasting(children.device):
+        raise TypeError(
+            f"children must have the layer's dtype, {weight.dtype}, got {children.dtype}; "
+            "convert one of them, or use torch.autocast"
+        )
+    return weight
+
+
 class VoteLayer(Configured):
     """K matrices for each child: vote k of child i is ``weight[k, :, i] @ children[:, i]``."""
 
@@ -58,19 +68,9 @@ class VoteLayer(Configured):
         )
         return check_floats("children", capsules_of(x), ("batch", self.num_children, self.child_dim), hint)
 
-    def _weight_for(self, children: Tensor) -> Tensor:
-        """Return the matrices, read once as a parametrisation expects, if they suit ``children``."""
-        weight = self.weight
-        if children.dtype != weight.dtype and not autocasting(children.device):
-            raise TypeError(
-                f"children must have the layer's dtype, {weight.dtype}, got {children.dtype}; "
-                "convert one of them, or use torch.autocast"
-            )
-        return weight
-
     def forward(self, children: Tensor | Routed) -> Tensor:
         children = self._read(children)
-        return form_votes(children, self._weight_for(children), self.shared).contiguous()
+        return form_votes(children, checked_weight(self.weight, children), self.shared).contiguous()
 
     def lazy_votes(self, children: Tensor, mask: Tensor | None = None) -> Votes:
         """Return what `forward` would, as a `Votes` that need not form it.
@@ -79,7 +79,7 @@ class VoteLayer(Configured):
             children: Shape ``(B, I, Di)``, already zero where ``mask`` ``(B, I)`` is False.
         """
         children = self._read(children)
-        return FactoredVotes(children.contiguous(), self._weight_for(children), self.shared, mask)
+        return FactoredVotes(children.contiguous(), checked_weight(self.weight, children), self.shared, mask)
 
     @property
     def vote_shape(self) -> tuple[int, int]:

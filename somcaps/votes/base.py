@@ -63,6 +63,11 @@ class Votes(ABC):
     def tensor(self) -> Tensor:
         """Form the votes, for a rule that is not linear in them."""
 
+    def using(self, backend: str) -> "Votes":
+        """Return these votes, in the form that suits a layer's ``backend``."""
+        self.backend = backend
+        return self
+
     def pooled_sum(self, weights: Tensor) -> Tensor:
         """Return :meth:`weighted_sum` added up over the batch, ``(J, D)``."""
         return self.weighted_sum(weights).sum(0)
@@ -77,10 +82,13 @@ class Votes(ABC):
 
     def couplings(self, parents: Tensor, *, cosine: bool = False) -> Tensor:
         """Return each parent's share of each vote in :meth:`soft_step`, ``(B, N, J)``."""
-        if cosine and self._units is None:
-            self._units = self.normalized("unit")
-        compared = self._units if cosine and self._units is not None else self
+        compared = self._unit_votes() if cosine else self
         return shares(compared.similarity(self._checked_parents(parents)))
+
+    def _unit_votes(self) -> "Votes":
+        if self._units is None:
+            self._units = self.normalized("unit")
+        return self._units
 
     def soft_step(self, parents: Tensor, *, cosine: bool = False, detach: bool = False) -> Tensor:
         """Share each vote among the parents, and return what each has won, ``(B, J, D)``::
@@ -110,7 +118,7 @@ class Votes(ABC):
     def ranking(
         self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return each vote's pull on each parent, and each rank's mask, all ``(B, N, J)``; see `SOMRouting`."""
+        """Return each vote's pull on each parent, and each rank's mask, all ``(B, N, J)``."""
         similarity = self.similarity(parents)
         masks = [self.drop_absent(mask) for mask in rank_masks(similarity, len(thetas), winners)]
         if use_similarity:
@@ -147,7 +155,7 @@ class Votes(ABC):
 
 def zero_absent(x: Tensor, mask: Tensor | None) -> Tensor:
     """Return ``x`` ``(B, N, ...)`` with zeros where ``mask`` ``(B, N)`` is False, even over NaN."""
-    return x if mask is None else torch.where(mask[(..., *[None] * (x.dim() - 2))], x, 0.0)
+    return x if mask is None else torch.where(mask[(..., *[None] * (x.dim() - mask.dim()))], x, 0.0)
 
 
 def repeat_mask(mask: Tensor, times: int) -> Tensor:

@@ -1,0 +1,148 @@
+"""Votes by matrices that all children of a type share: two small products, for any number of children."""
+
+import torch
+from torch import Tensor
+
+from somcaps._checks import check_choice
+from somcaps._precision import widen
+from somcaps.ops import blocked, cpp, modes
+from somcaps.ops.dispatch import choose, requested
+from somcaps.ops.norms import NORMS, Norm, gain, rescale
+from somcaps.votes.base import Votes
+from somcaps.votes.factored import FactoredVotes
+from somcaps.votes.stored import StoredVotes
+
+# Up to this many multiplications for one type's votes at one parent, the products below are too small to run
+# well, and the C++ step is faster, on a copy of the matrices for each child.
+SMALL = 2048
+
+
+def form_tied_votes(children: Tensor, weight: Tensor) -> Tensor:
+    """Return the votes ``(B, I, K, D)`` of children ``(B, I, Di)`` by matrices ``(K, D, T, Di)``."""
+    (batch, count, _), (columns, dim, types, _) = children.shape, weight.shape
+    by_type = children.unflatten(1, (count // types, types)).flatten(0, 1).transpose(0, 1)
+    votes = torch.bmm(by_type, weight.flatten(0, 1).permute(1, 2, 0))
+    return votes.transpose(0, 1).reshape(batch, count, columns, dim)
+
+
+class TiedFactors(Votes):
+    """The votes ``gains[b, t, j, p] * weight[j, :, t] @ children[b, p * T + t]``, never formed.
+
+    A similarity is ``x . (W' c)`` and a weighted sum ``W (sum of a x)``, so the matrices are applied once for
+    each type, not for each child. Tensors that span votes and parents lie in memory as ``(B, T, J, P)``,
+    for T types at P positions.
+
+    Args:
+        children: Shape ``(B, P * T, Di)``, already zero where ``mask`` is False.
+        weight: Shape ``(J, D, T, Di)``. With J = 1, every parent sees the same votes.
+        mask: Which children are present, ``(B, P * T)``.
+        gains: A factor for each vote.
+    """
+
+    def __init__(
+        self, children: Tensor, weight: Tensor, mask: Tensor | None = None, gains: Tensor | None = None
+    ) -> None:
+        self._weight = widen(weight)
+        self._children = children.to(self._weight.dtype)
+        super().__init__((children.shape[0], children.shape[1], *weight.shape[:2]), mask, self._children)
+        self.source_dtype = children.dtype
+        self._types = weight.shape[2]
+        self._positions = children.shape[1] // self._types
+        self._gains = gains
+        self._grouped: Tensor | None = None
+
+    def using(self, backend: str) -> Votes:
+        request, votes = requested(backend), self
+        if request in ("cpp", "triton") or (request == "auto" and self._few()):
+            votes = self._untied()
+        elif request == "reference" or self.shape[2] == 1:
+            formed = None if request == "reference" else "shared votes are no larger than their products"
+            choose("tied_products", backend, (self._children, None), formed)
+            votes = StoredVotes(self.tensor(), self.mask)
+        else:
+            choose("tied_products", backend, (self._children, None))
+        votes.backend, votes.source_dtype = backend, self.source_dtype
+        return votes
+
+    def _few(self) -> bool:
+        columns, dim, _, child_dim = self._weight.shape
+        if modes.exporting() or self.dtype != torch.float32 or cpp.obstacle(self._children) is not None:
+            return False
+        return columns > 1 and 0 < self._positions * child_dim * dim <= SMALL
+
+    def _untied(self) -> Votes:
+        weight = self._weight.unsqueeze(2).expand(-1, -1, self._positions, -1, -1).flatten(2, 3)
+        return FactoredVotes(self._children.contiguous(), weight.contiguous(), False, self.mask)
+
+    def _by_type(self, x: Tensor) -> Tensor:
+        """View ``(B, N, size)`` as ``(B, T, P, size)``."""
+        return x.unflatten(1, (self._positions, self._types)).transpose(1, 2)
+
+    def _groups(self) -> Tensor:
+        """Return the children as ``(B, T, P, Di)``."""
+        if self._grouped is None:
+            self._grouped = self._by_type(self._children).contiguous()
+        return self._grouped
+
+    def _compare(self, parents: Tensor) -> Tensor:
+        """Return the similarities, as ``(B, T, J, P)``."""
+        rows = parents.transpose(0, 1) if parents.dim() == 3 else parents.unsqueeze(1)
+        pulled = (rows @ self._weight.flatten(2)).unflatten(2, self._weight.shape[2:])
+        similarity = pulled.permute(1, 2, 0, 3) @ self._groups().mT
+        return similarity if self._gains is None else similarity * self._gains
+
+    def _collect(self, couplings: Tensor) -> Tensor:
+        """Return the sum of the votes times ``couplings`` ``(B, T, J, P)``."""
+        couplings = couplings if self._gains is None else couplings * self._gains
+        pooled = (couplings @ self._groups()).permute(2, 0, 1, 3).flatten(2)
+        return (pooled @ self._weight.flatten(2).mT).transpose(0, 1)
+
+    def similarity(self, parents: Tensor) -> Tensor:
+        return self._compare(parents).permute(0, 3, 1, 2).flatten(1, 2)
+
+    def _weighted_sum(self, weights: Tensor) -> Tensor:
+        return self._collect(self._by_type(weights).mT)
+
+    def _soft_step(self, parents: Tensor, cosine: bool, detach: bool) -> Tensor:
+        compared = self._unit_votes() if cosine else self
+        if not isinstance(compared, TiedFactors):
+            return super()._soft_step(parents, cosine, detach)
+        logits = compared._compare(parents)
+        return self._collect((logits.detach() if detach else logits).softmax(2))
+
+    def sum(self) -> Tensor:
+        if self._gains is not None:
+            return self._collect(self._gains.new_ones(()))
+        total = self._groups().sum(2).flatten(1) @ self._weight.flatten(2).flatten(0, 1).t()
+        return total.unflatten(1, self._weight.shape[:2])
+
+    def normalized(self, norm: Norm) -> Votes:
+        check_choice("norm", norm, NORMS)
+        if self._gains is not None:
+            return StoredVotes(self.tensor(), self.mask).normalized(norm)
+        children, child_scale = rescale(self._children)
+        matrices, matrix_scale = rescale(self._weight.permute(2, 0, 1, 3).flatten(2))
+        # Each sample's children of one type make a block, whose votes are formed and at once reduced.
+        matrices = matrices.unflatten(2, self._weight.shape[1::2]).expand(self.shape[0], -1, -1, -1, -1)
+        groups = self._by_type(children).contiguous()
+        if self._positions == 0:
+            squared = self._compare(self._weight[:, :, 0, 0])
+        else:
+            squared = blocked.squared_lengths(groups.flatten(0, 1).mT, matrices.flatten(0, 1))
+            squared = squared.unflatten(0, groups.shape[:2])
+        gains = gain(squared, self._by_type(child_scale).mT * matrix_scale, norm) / matrix_scale
+        votes = TiedFactors(children, self._weight, self.mask, gains)
+        votes._grouped = groups
+        return votes
+
+    def detach(self) -> Votes:
+        gains = None if self._gains is None else self._gains.detach()
+        votes = TiedFactors(self._children.detach(), self._weight.detach(), self.mask, gains)
+        votes._grouped = None if self._grouped is None else self._grouped.detach()
+        return votes
+
+    def tensor(self) -> Tensor:
+        votes = form_tied_votes(self._children, self._weight)
+        if self._gains is None:
+            return votes
+        return votes * self._gains.permute(0, 3, 1, 2).flatten(1, 2).unsqueeze(-1)

@@ -1,0 +1,127 @@
+"""Vote layers for any number of children, and grids of children."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import somcaps
+from somcaps import CapsuleLayer, DynamicRouting, ReducedVotes, Routed
+from somcaps.layers.tied import MatrixVotes, TiedVotes
+from somcaps.ops import blocked
+from tests.contract.support import assert_near, assert_same, outputs, ragged_mask, step
+from tests.references.voting import cast_matrix_votes, cast_tied_votes
+
+F64 = torch.float64
+ROUTERS = {
+    "som": somcaps.SOMRouting,
+    "som-norm": partial(somcaps.SOMRouting, vote_norm="squash", thetas=(1.0, 0.3)),
+    "per-sample": somcaps.PerSampleSOMRouting,
+    "per-sample-norm": partial(somcaps.PerSampleSOMRouting, vote_norm="tanh"),
+    "literal": partial(somcaps.PerSampleSOMRouting, rule="literal", iterations=2),
+    "dynamic": DynamicRouting,
+    "detached": partial(DynamicRouting, detach=True),
+    "sum": somcaps.SumRouting,
+    "kmeans": somcaps.KMeansRouting,
+    "vmf": somcaps.VMFRouting,
+    "attention": somcaps.SelfAttentionRouting,
+    "em": somcaps.EMRouting,
+}
+each_router = pytest.mark.parametrize("router", ROUTERS.values(), ids=ROUTERS)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("types", [1, 3])
+def test_tied_votes_equal_the_reference(shared, types):
+    layer, x = TiedVotes(5, 4, 7, num_types=types, shared=shared, dtype=F64), torch.randn(2, 6, 5, dtype=F64)
+    assert layer(x).shape == (2, 6, 1 if shared else 4, 7)
+    assert_near(step(layer, (x,)), step(layer, (x,), lambda x: cast_tied_votes(x, layer.weight)))
+
+
+@pytest.mark.parametrize("coordinates", [False, True])
+def test_matrix_votes_equal_the_reference(coordinates):
+    layer, x = MatrixVotes(3, 5, coordinates=coordinates, dtype=F64), torch.randn(2, 2, 6, 3, 16, dtype=F64)
+    assert layer.weight.numel() == 3 * 5 * 16
+    expected = step(layer, (x,), lambda x: cast_matrix_votes(x, layer.weight, coordinates))
+    assert_near(step(layer, (x,)), expected)
+
+
+@each_router
+@pytest.mark.parametrize(("types", "positions"), [(1, 40), (3, 40), (3, 2), (2, 0)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_routing_tied_factors_equals_routing_the_votes(router, types, positions, shared, monkeypatch):
+    monkeypatch.setattr(blocked, "CPU_BLOCK", 2000)
+    routing = router(4, 6)
+    if shared and not routing.takes_shared_votes:
+        with pytest.raises(ValueError, match="cannot tell"):
+            CapsuleLayer(TiedVotes(5, 4, 6, shared=True), routing)
+        return
+    layer = CapsuleLayer(TiedVotes(5, 4, 6, num_types=types, shared=shared), routing, dtype=F64)
+    literal, x = copy.deepcopy(layer), torch.randn(3, types * positions, 5, dtype=F64)
+    literal.fused, mask = False, ragged_mask(x)
+    assert_near(step(layer, (x,), mask=mask), step(literal, (x,), mask=mask), 1e-8)
+    assert_near(layer.assignments(x, mask), literal.assignments(x, mask), 1e-8)
+
+
+@pytest.mark.parametrize("backend", ["auto", "cpp", "torch", "reference"])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_every_back_end_routes_matrix_votes_alike(backend, rows):
+    if backend == "cpp" and somcaps.ops.library.current is None:
+        pytest.skip("the C++ kernels are not built")
+    layer = CapsuleLayer(MatrixVotes(3, 5, coordinates=True), DynamicRouting(5, 16), backend=backend)
+    x = torch.randn(3, rows, 2, 3, 16) / 4
+    literal, mask = CapsuleLayer(layer.votes, layer.routing, fused=False), ragged_mask(x.flatten(1, 3))
+    assert_near(step(layer, (x,), mask=mask), step(literal, (x,), mask=mask), 2e-4)
+    assert backend == "auto" or backend in somcaps.explain(layer, x).backends
+
+
+class Largest(TorchDispatchMode):
+    entries = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.entries = max([self.entries, *[x.numel() for x in outputs(result)]])
+        return result
+
+
+@pytest.mark.parametrize("name", [name for name in ROUTERS if name != "em"])
+def test_tied_votes_are_never_held(name, monkeypatch):
+    monkeypatch.setattr(blocked, "CPU_BLOCK", 2**14)
+    layer, x = CapsuleLayer(TiedVotes(8, 20, 16), ROUTERS[name](20, 16)), torch.randn(16, 300, 8)
+    with Largest() as largest:
+        step(layer, (x,))
+    assert largest.entries <= 16 * 300 * 20
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    "votes", [partial(ReducedVotes, 30, 4, 3, 6), partial(TiedVotes, 4, 3, 6, num_types=2)]
+)
+def test_a_grid_is_flattened_by_position_then_type(votes, fused):
+    layer, grid = CapsuleLayer(votes(), DynamicRouting(3, 6), fused=fused), torch.randn(7, 3, 5, 2, 4)
+    assert_same(layer(Routed(grid.sum(-1), grid)), layer(grid.flatten(1, 3)))
+    places = torch.rand(7, 3, 5) < 0.5
+    whole = places.unsqueeze(-1).expand(-1, -1, -1, 2)
+    grid[~places] = torch.nan
+    for mask in (places, whole, whole.flatten(1)):
+        assert_same(layer(grid, mask), layer(grid.flatten(1, 3), whole.flatten(1)))
+    with pytest.raises(ValueError, match=r"mask must have shape \(7, 3, 5, 2\), got \(7, 5, 3\)"):
+        layer(grid, places.mT)
+
+
+def test_a_vote_module_of_your_own_gets_its_input_as_it_came():
+    votes, routing = torch.randn(2, 5, 3, 6), DynamicRouting(3, 6)
+    assert_same(CapsuleLayer(torch.nn.Identity(), routing)(votes), routing(votes))
+
+
+def test_children_that_do_not_fit_are_named():
+    with pytest.raises(ValueError, match="multiple of num_types=3, got 7"):
+        TiedVotes(5, 4, 6, num_types=3)(torch.randn(2, 7, 5))
+    with pytest.raises(ValueError, match=r"\(batch, size, 3, 5\), got \(2, 3, 4, 5\)"):
+        CapsuleLayer(TiedVotes(5, 4, 6, num_types=3), DynamicRouting(4, 6))(torch.randn(2, 3, 4, 5))
+    with pytest.raises(ValueError, match=r"\*grid.*coordinates=True, got \(2, 6, 16\)"):
+        MatrixVotes(3, 4, coordinates=True)(torch.randn(2, 6, 16))
+    with pytest.raises(ValueError, match="same num_parents and dim"):
+        CapsuleLayer(MatrixVotes(3, 4), DynamicRouting(4, 8))
