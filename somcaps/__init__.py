@@ -3,12 +3,15 @@
 from somcaps import functional
 from somcaps.functional import squash
 from somcaps.layers.capsule import CapsuleLayer
-from somcaps.layers.conv import ConvCapsuleLayer
+from somcaps.layers.conv import CapsuleConv1d, CapsuleConv2d, CapsuleConv3d, ConvCapsuleLayer
+from somcaps.layers.conv_transpose import CapsuleConvTranspose2d
 from somcaps.layers.decoders import ConvDecoder, DenseDecoder
 from somcaps.layers.explain import explain
 from somcaps.layers.losses import MarginLoss, ReconstructionLoss
-from somcaps.layers.primary import PrimaryCaps
+from somcaps.layers.primary import PrimaryCaps, PrimaryCaps1d, PrimaryCaps3d
+from somcaps.layers.residual import CapsuleNorm, ResidualCapsules
 from somcaps.layers.scale import ScoreScale
+from somcaps.layers.tied import MatrixVotes, TiedVotes
 from somcaps.layers.voting import ReducedVotes, SharedVotes
 from somcaps.routed import Routed
 from somcaps.routing.attention import SelfAttentionRouting
@@ -25,7 +28,12 @@ from somcaps.votes import Votes
 __version__ = "0.1.0"
 
 __all__ = [
+    "CapsuleConv1d",
+    "CapsuleConv2d",
+    "CapsuleConv3d",
+    "CapsuleConvTranspose2d",
     "CapsuleLayer",
+    "CapsuleNorm",
     "ConvCapsuleLayer",
     "ConvDecoder",
     "DenseDecoder",
@@ -33,10 +41,14 @@ __all__ = [
     "EMRouting",
     "KMeansRouting",
     "MarginLoss",
+    "MatrixVotes",
     "PerSampleSOMRouting",
     "PrimaryCaps",
+    "PrimaryCaps1d",
+    "PrimaryCaps3d",
     "ReconstructionLoss",
     "ReducedVotes",
+    "ResidualCapsules",
     "Routed",
     "Router",
     "SOMRouting",
@@ -44,6 +56,7 @@ __all__ = [
     "SelfAttentionRouting",
     "SharedVotes",
     "SumRouting",
+    "TiedVotes",
     "VMFRouting",
     "Votes",
     "explain",

@@ -1,11 +1,12 @@
 """The losses of a capsule network, and the masking that feeds its decoder."""
 
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from somcaps._checks import check_choice, check_floats, check_number, check_shape
+from somcaps._checks import check_choice, check_floats, check_int, check_number, check_shape
 from somcaps._precision import widen
 from somcaps.functional.norms import length
 from somcaps.routed import Routed, capsules_of
@@ -14,22 +15,31 @@ Reduction = Literal["mean", "sum", "none"]
 REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
 
 
-def _multi_hot(target: Tensor, batch: int, num_parents: int) -> Tensor:
-    """Return labels ``(B,)`` or a multi-hot ``(B, J)`` as the latter."""
-    if isinstance(target, Tensor) and target.dim() == 2:
-        return check_shape("target", target, (batch, num_parents), f"; labels have shape ({batch},)")
-    check_shape("target", target, (batch,), f"; a multi-hot target has shape ({batch}, {num_parents})")
+def _holds_labels(target: Tensor, shape: Sequence[int]) -> bool:
+    """Return whether ``target`` is labels for scores of this shape, or else multi-hot."""
+    hint = "; the scores of a grid have the classes last" if len(shape) > 2 else ""
+    if isinstance(target, Tensor) and target.dim() == len(shape):
+        check_shape("target", target, shape, f"; labels have that shape without the classes{hint}")
+        return False
+    check_shape("target", target, shape[:-1], f"; a multi-hot target has the shape of the scores{hint}")
     if target.dtype != torch.int64:
         raise TypeError(f"target must hold int64 labels, got {target.dtype}; pass target.long()")
-    blank = target.new_zeros(batch, num_parents, dtype=torch.bool)
+    return True
+
+
+def _multi_hot(target: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return labels ``(B, *grid)`` or a multi-hot ``(B, *grid, J)`` as the latter."""
+    if not _holds_labels(target, shape):
+        return target
+    blank = target.new_zeros(shape, dtype=torch.bool)
     try:
         # The kernel checks the range itself. Checking first would make every step wait for the device.
-        return blank.scatter(1, target.unsqueeze(1), True)
+        return blank.scatter(-1, target.unsqueeze(-1), True)
     except RuntimeError as error:
         if "out of bounds" not in str(error):
             raise
         raise ValueError(
-            f"target must hold labels from 0 to {num_parents - 1}, "
+            f"target must hold labels from 0 to {shape[-1] - 1}, "
             f"got {int(target.min())} to {int(target.max())}"
         ) from None
 
@@ -38,7 +48,7 @@ def _reduce(losses: Tensor, reduction: Reduction) -> Tensor:
     if check_choice("reduction", reduction, REDUCTIONS) == "none":
         return losses
     # Dividing first makes the mean of an empty batch 0, not NaN.
-    return (losses if reduction == "sum" else losses / losses.shape[0]).sum()
+    return (losses if reduction == "sum" else losses / losses.numel()).sum()
 
 
 def check_margins(positive: float, negative: float, absent_weight: float) -> tuple[float, float, float]:
@@ -49,6 +59,11 @@ def check_margins(positive: float, negative: float, absent_weight: float) -> tup
     return positive, negative, check_number("absent_weight", absent_weight, 0)
 
 
+def check_ignore_index(name: str, value: Any) -> int | None:
+    """Return ``value`` if it is None or an integer that a label can be."""
+    return None if value is None else check_int(name, value, -(2**63))
+
+
 def margin_loss(
     scores: Tensor | Routed,
     target: Tensor,
@@ -56,20 +71,27 @@ def margin_loss(
     positive: float = 0.9,
     negative: float = 0.1,
     absent_weight: float = 0.5,
+    weight: Tensor | None = None,
+    ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
     """Return the margin loss (Sabour et al. 2017), in float32 or wider.
 
-    A sample's loss is the sum over classes of
+    The loss of a sample, or of a pixel, is the sum over classes of
     ``t * relu(positive - score)² + absent_weight * (1 - t) * relu(score - negative)²``.
 
     Args:
-        scores: Shape ``(B, J)``, or a `Routed`.
-        target: Labels, int64 ``(B,)``; or t itself, ``(B, J)``: multi-hot, or soft between 0 and 1.
+        scores: Shape ``(B, J)`` or, with the classes last, ``(B, *grid, J)``; or a `Routed`.
+        target: Labels, int64 ``(B,)`` or ``(B, *grid)``; or t itself, in the shape of the scores: multi-hot,
+            or soft between 0 and 1.
         positive: The score that a present class should reach.
         negative: The score that an absent class should stay below.
         absent_weight: The weight of the absent classes.
-        reduction: The "mean" (0 for an empty batch) or "sum" over samples, or "none".
+        weight: Class weights ``(J,)``. As in cross-entropy, each loss is multiplied by the weight of its
+            label. Given t, that is the mean weight of the classes present, or of all if none is.
+        ignore_index: A label whose samples or pixels have no loss and no gradient.
+        reduction: The "sum" over samples and pixels, their "mean", or "none". The mean divides by the
+            total weight of those not ignored, and is 0 if there are none.
 
     Examples:
         >>> margin_loss(torch.tensor([[0.7, 0.3]]), torch.tensor([0]))
@@ -77,10 +99,31 @@ def margin_loss(
     """
     positive, negative, absent_weight = check_margins(positive, negative, absent_weight)
     scores = scores.scores if isinstance(scores, Routed) else scores
-    scores = widen(check_floats("scores", scores, ("batch", "classes")))
-    present = _multi_hot(target, *scores.shape).to(scores.dtype)
+    grid = ["size"] * (scores.dim() - 2) if isinstance(scores, Tensor) else []
+    scores, counts = widen(check_floats("scores", scores, ("batch", *grid, "classes"))), None
+    ignore_index = check_ignore_index("ignore_index", ignore_index)
+    if ignore_index is not None:
+        if not _holds_labels(target, scores.shape):
+            raise ValueError(f"ignore_index={ignore_index} needs labels as target, got a multi-hot one")
+        kept = target != ignore_index
+        scores, target = torch.where(kept.unsqueeze(-1), scores, 0.0), torch.where(kept, target, 0)
+        counts = kept.to(scores.dtype)
+    present = _multi_hot(target, scores.shape).to(scores.dtype)
+    if weight is not None:
+        weight = check_floats("weight", weight, scores.shape[-1:], "; give one for each class").to(
+            scores.dtype
+        )
+        mix = torch.where(present.sum(-1, keepdim=True) > 0, present, 1.0)
+        weights = (mix * weight).sum(-1) / mix.sum(-1)
+        counts = weights if counts is None else counts * weights
     missed, false = (positive - scores).relu().square(), (scores - negative).relu().square()
-    return _reduce((present * missed + absent_weight * (1 - present) * false).sum(1), reduction)
+    losses = (present * missed + absent_weight * (1 - present) * false).sum(-1)
+    if counts is None:
+        return _reduce(losses, reduction)
+    if reduction == "mean":
+        total = counts.sum()
+        return (losses * counts).sum() / torch.where(total > 0, total, 1.0)
+    return _reduce(losses * counts, reduction)
 
 
 def reconstruction_loss(reconstructions: Tensor, images: Tensor, *, reduction: Reduction = "mean") -> Tensor:
@@ -124,4 +167,4 @@ def mask_capsules(routed: Routed | Tensor, target: Tensor | None = None) -> Tens
     if target is None:
         scores = routed.scores if isinstance(routed, Routed) else length(capsules.detach())
         target = check_shape("scores", scores, (batch, num_parents)).argmax(1)
-    return torch.where(_multi_hot(target, batch, num_parents).bool().unsqueeze(-1), capsules, 0.0)
+    return torch.where(_multi_hot(target, (batch, num_parents)).bool().unsqueeze(-1), capsules, 0.0)

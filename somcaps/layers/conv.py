@@ -1,6 +1,8 @@
 """Routing over local windows of a grid of capsules."""
 
-from typing import Any, ClassVar
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -11,81 +13,79 @@ from somcaps._checks import (
     check_floats,
     check_int,
     check_mask,
-    check_pair,
+    check_number,
     check_shape,
 )
 from somcaps._options import Configured, Option
+from somcaps.layers import _grids
+from somcaps.layers._grids import AXES, Pair, Size, Taps, check_sizes, cut, output_grid
 from somcaps.layers.capsule import CapsuleLayer
-from somcaps.layers.primary import Pair, output_grid
-from somcaps.layers.voting import ReducedVotes
+from somcaps.layers.tied import MatrixVotes, TiedVotes
+from somcaps.layers.voting import ReducedVotes, SharedVotes
 from somcaps.ops.dispatch import REQUESTS, Backend
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing.base import Router
 
+VoteKind = Literal["reduced", "shared", "tied", "matrix"]
+Cutter = Callable[[Tensor, Sequence[Taps]], Tensor]
 
-class ConvCapsuleLayer(Configured):
-    """One `CapsuleLayer`, applied to every window of a grid of capsules.
 
-    Each window is routed alone, with the same matrices. A child that lies in several windows votes fully in
-    each: unlike in Hinton et al. (2018), parents at different positions do not compete for it.
-    The matrices start 3 J times as large as those of `ReducedVotes`, so that capsules survive a stack.
+def _vote_layer(
+    kind: str, taps: int, types: int, child_dim: int, routing: Router, gain: float, **factory: Any
+) -> nn.Module:
+    """Return the vote layer of a window. Whatever its kind, its votes add up to about the same size."""
+    parents, dim = routing.num_parents, routing.dim
+    if check_choice("votes", kind, get_args(VoteKind)) == "reduced":
+        return ReducedVotes(taps * types, child_dim, parents, dim, gain=gain, **factory)
+    if kind == "shared":
+        return SharedVotes(taps * types, child_dim, 1, dim, gain=gain, **factory)
+    if kind == "tied":
+        return TiedVotes(child_dim, parents, dim, num_types=types, gain=gain / math.sqrt(taps), **factory)
+    side = math.isqrt(dim)
+    if not child_dim == dim == side**2:
+        raise ValueError(
+            f"votes='matrix' needs children and parents of one square size, such as 16, "
+            f"got child_dim={child_dim} and dim={dim}"
+        )
+    return MatrixVotes(taps * types, parents, side, gain=gain / math.sqrt(taps * types), **factory)
 
-    Args:
-        in_grid: The rows and columns of the input: `PrimaryCaps.grid_size`, or the last layer's ``out_grid``.
-        num_types: Children at each position.
-        child_dim: Their size.
-        routing: Any `Router` but `SOMRouting`. Its J parents are the types of the output.
-        kernel_size: As in `torch.nn.Conv2d`.
-        stride: Likewise.
-        padding: Likewise, as numbers. Padded children are absent.
-        fused: As in `CapsuleLayer`.
-        backend: Likewise.
-        device: If given, the router is moved there too.
-        dtype: If given, the router is converted too.
 
-    Attributes:
-        out_grid: The rows and columns of the output.
-        num_outputs: The number of output capsules, which is the next layer's ``num_children``.
-        window: The `CapsuleLayer`. Its children are ordered by kernel row, kernel column, then type.
+def geometry(axes: int) -> dict[str, Option]:
+    """Return the options that place the windows on a grid of this many axes."""
+    options = {name: Option(check_sizes, axes, fixed=True) for name in ("kernel_size", "stride", "dilation")}
+    return {**options, "padding": Option(check_sizes, axes, 0, fixed=True)}
 
-    Shape:
-        - children: ``(B, rows * columns * num_types, child_dim)`` ordered by row, column, then type, as
-          `PrimaryCaps` gives them; or an earlier layer's `Routed`.
-        - mask: ``(B, rows * columns * num_types)``, True where a child is present.
-        - output: `Routed` scores ``(B, num_outputs)`` and capsules ``(B, num_outputs, D)``, ordered alike.
 
-    Examples:
-        >>> from somcaps import DynamicRouting
-        >>> layer = ConvCapsuleLayer((6, 6), 4, 8, DynamicRouting(5, 12), kernel_size=3, stride=2, padding=1)
-        >>> layer.out_grid, layer(torch.randn(2, 144, 8)).capsules.shape
-        ((3, 3), torch.Size([2, 45, 12]))
-    """
+class CapsuleConvNd(Configured):
+    """The capsule convolution in any number of dimensions. `CapsuleConv2d` describes it."""
 
-    in_grid: tuple[int, int]
+    _axes: ClassVar[int]
+
     child_dim: int
     num_types: int
-    kernel_size: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int]
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
 
     _options: ClassVar = {
         **{name: Option(check_int, fixed=True) for name in ("num_types", "child_dim")},
-        **{name: Option(check_pair, fixed=True) for name in ("in_grid", "kernel_size", "stride")},
-        "padding": Option(check_pair, 0, fixed=True),
         "fused": Option(check_flag),
         "backend": Option(check_choice, REQUESTS),
     }
 
     def __init__(
         self,
-        in_grid: Pair,
         num_types: int,
         child_dim: int,
         routing: Router,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair = 0,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
         *,
+        votes: VoteKind | nn.Module = "reduced",
+        gain: float | None = None,
         fused: bool = True,
         backend: Backend = "auto",
         device: torch.device | str | None = None,
@@ -96,22 +96,20 @@ class ConvCapsuleLayer(Configured):
             raise TypeError(f"routing must be a somcaps.Router, got {type(routing).__name__}")
         if not routing.per_sample:
             raise TypeError(
-                f"routing must be a per-sample router such as PerSampleSOMRouting, got {type(routing).__name__}, "
-                "whose capsules are its shared map: the same for every window of every sample"
+                "routing must be a per-sample router such as PerSampleSOMRouting, "
+                f"got {type(routing).__name__}, whose capsules are its shared map: the same for every "
+                "window of every sample"
             )
-        self._configure(in_grid=in_grid, num_types=num_types, child_dim=child_dim)
-        self._configure(kernel_size=kernel_size, stride=stride, padding=padding)
-        self.out_grid = output_grid(*self.in_grid, self.kernel_size, self.stride, self.padding)
-        self.num_outputs = self.out_grid[0] * self.out_grid[1] * routing.num_parents
-        self._num_children = self.in_grid[0] * self.in_grid[1] * self.num_types
-        per_window = self.kernel_size[0] * self.kernel_size[1] * self.num_types
-        # Couplings start near 1 / J, and squash squares a short length unless it is first at least
-        # doubled. At a gain of 1, two hidden layers can leave lengths of 1e-20 and never train.
-        gain = 3 * routing.num_parents
-        votes = ReducedVotes(
-            per_window, child_dim, routing.num_parents, routing.dim, gain=gain, device=device, dtype=dtype
-        )
-        self.window = CapsuleLayer(votes, routing, fused=fused, backend=backend, device=device, dtype=dtype)
+        self._configure(num_types=num_types, child_dim=child_dim)
+        self._configure(kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        if not isinstance(votes, nn.Module):
+            gain = 3 * routing.num_parents if gain is None else check_number("gain", gain, 0, strict=True)
+            taps = math.prod(self.kernel_size)
+            votes = _vote_layer(votes, taps, self.num_types, self.child_dim, routing, gain, **factory)
+        elif gain is not None:
+            raise ValueError(f"gain must be None when votes is a module, which has its own, got {gain!r}")
+        self.window = CapsuleLayer(votes, routing, fused=fused, backend=backend, **factory)
 
     def _admit(self, name: str, value: Any) -> None:
         if name in ("fused", "backend"):
@@ -120,50 +118,249 @@ class ConvCapsuleLayer(Configured):
     def reset_parameters(self) -> None:
         self.window.reset_parameters()
 
+    def grid_size(self, *size: int) -> tuple[int, ...]:
+        """Return the grid of the output, given that of the input as one integer an axis."""
+        return tuple(each.number for each in self._taps(check_sizes("size", size, self._axes)))
+
     def forward(self, children: Tensor | Routed, mask: Tensor | None = None) -> Routed:
-        routed = self.window(*self._cut(children, mask))
-        return Routed(self._join(routed.scores).flatten(1, 3), self._join(capsules_of(routed)).flatten(1, 3))
+        children = self._read(children)
+        mask, taps = self._present(children, mask), self._taps(children.shape[1:-2])
+        return route_windows(self.window, self._cut, children, mask, taps)
 
     def assignments(self, children: Tensor | Routed, mask: Tensor | None = None) -> Tensor:
-        """Return `Router.assignments` for each window, ``(B, *out_grid, children of a window, J)``."""
-        return self._join(self.window.assignments(*self._cut(children, mask)))
+        """Return `Router.assignments` for each window, ``(B, *output grid, votes of a window, J)``."""
+        children = self._read(children)
+        taps = self._taps(children.shape[1:-2])
+        windows = _windows(self._cut, children, self._present(children, mask), taps)
+        return _join(self.window.assignments(*windows), children.shape[0], taps)
+
+    def output_mask(self, mask: Tensor) -> Tensor:
+        """Return the next layer's mask, in the form of this one: True where a window has a child present."""
+        by_position = isinstance(mask, Tensor) and mask.dim() == self._axes + 1
+        shape: tuple[int | str, ...] = (
+            "batch",
+            *AXES[self._axes],
+            *([] if by_position else [self.num_types]),
+        )
+        check_mask(mask, check_shape("mask", mask, shape).shape)
+        taps = self._taps(mask.shape[1 : 1 + self._axes])
+        occupied = (mask if by_position else mask.any(-1))[..., None, None]
+        present = _join(self._cut(occupied, taps).any(1), mask.shape[0], taps)
+        parents = self.window.routing.num_parents
+        return present[..., 0] if by_position else present.expand(*present.shape[:-1], parents).contiguous()
+
+    def _read(self, x: Tensor | Routed) -> Tensor:
+        """Return the grid in ``x``, checked for shape."""
+        shape: tuple[int | str, ...] = ("batch", *AXES[self._axes], self.num_types, self.child_dim)
+        hint = "; PrimaryCaps gives such a grid with flatten=False" if self._axes == 2 else ""
+        return check_floats("children", capsules_of(x), shape, hint)
+
+    def _present(self, children: Tensor, mask: Tensor | None) -> Tensor | None:
+        """Return a mask of each child, or None if every window is full."""
+        if mask is None:
+            return torch.ones_like(children[..., 0], dtype=torch.bool) if self._has_gaps() else None
+        if isinstance(mask, Tensor) and mask.dim() == self._axes + 1:
+            return check_mask(mask, children.shape[:-2]).unsqueeze(-1).expand(children.shape[:-1])
+        return check_mask(mask, children.shape[:-1])
+
+    def _has_gaps(self) -> bool:
+        return max(self.padding) > 0
+
+    def _taps(self, grid: Sequence[int]) -> list[Taps]:
+        """Return where the windows lie on a grid of this size."""
+        counts = output_grid(grid, self.kernel_size, self.stride, self.padding, self.dilation)
+        sizes = zip(counts, self.kernel_size, self.stride, self.padding, self.dilation, strict=True)
+        return [
+            Taps([k * dilation - padding for k in range(kernel)], count, stride, padding)
+            for count, kernel, stride, padding, dilation in sizes
+        ]
+
+    def _cut(self, x: Tensor, taps: Sequence[Taps]) -> Tensor:
+        return cut(x, taps)
+
+    def extra_repr(self) -> str:
+        dilation = f", dilation={self.dilation}" if max(self.dilation) > 1 else ""
+        return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}{dilation}"
+
+
+def _windows(
+    cutter: Cutter, children: Tensor, mask: Tensor | None, taps: Sequence[Taps]
+) -> tuple[Tensor, Tensor | None]:
+    """Return the windows of all samples as one batch, and their mask."""
+    return cutter(children, taps), None if mask is None else cutter(mask.unsqueeze(-1), taps)[:, :, 0]
+
+
+def route_windows(
+    window: Callable[..., Routed], cutter: Cutter, children: Tensor, mask: Tensor | None, taps: Sequence[Taps]
+) -> Routed:
+    """Call ``window`` on the windows of a grid, and return its outputs as a grid."""
+    routed, batch = window(*_windows(cutter, children, mask, taps)), children.shape[0]
+    return Routed(_join(routed.scores, batch, taps), _join(capsules_of(routed), batch, taps))
+
+
+def _join(x: Tensor, batch: int, taps: Sequence[Taps]) -> Tensor:
+    """View ``(B * windows, ...)`` as ``(B, *output grid, ...)``."""
+    return x.unflatten(0, (batch, *[each.number for each in taps]))
+
+
+class CapsuleConv1d(CapsuleConvNd):
+    """`CapsuleConv2d` along one axis, for signals and sequences. It takes the same arguments.
+
+    Shape:
+        - children: ``(B, L, num_types, child_dim)``, or the `Routed` of such a grid.
+        - mask: ``(B, L)`` or ``(B, L, num_types)``.
+        - output: `Routed` scores ``(B, *grid_size(L), J)`` and capsules ``(B, *grid_size(L), J, D)``.
+
+    Examples:
+        >>> from somcaps import DynamicRouting
+        >>> CapsuleConv1d(4, 8, DynamicRouting(5, 12), 3, dilation=2)(torch.randn(2, 20, 4, 8)).scores.shape
+        torch.Size([2, 16, 5])
+    """
+
+    _axes = 1
+    _options: ClassVar = geometry(1)
+
+
+class CapsuleConv2d(CapsuleConvNd):
+    """One `CapsuleLayer`, applied to every window of a grid of capsules of any size.
+
+    Each window is routed alone, with the same matrices. A child that lies in several windows votes fully in
+    each: unlike in Hinton et al. (2018), parents at different positions do not compete for it.
+
+    Args:
+        num_types: Children at each position.
+        child_dim: Their size.
+        routing: Any `Router` but `SOMRouting`. Its J parents are the types of the output.
+        kernel_size: As in `torch.nn.Conv2d`.
+        stride: Likewise.
+        padding: Likewise, as numbers. Padded children are absent.
+        dilation: Likewise.
+        votes: "reduced" has a matrix for each place in the window, type and parent. "shared" has one for
+            each place and type, and "tied" one for each type and parent. "matrix" is "reduced" with the
+            poses of `MatrixVotes`. Or give a vote layer for the children of one window.
+        gain: The sum of a window's votes starts about this many times the size of a child. The default
+            suits the router, so that capsules neither fade nor grow through a stack.
+        fused: As in `CapsuleLayer`.
+        backend: Likewise.
+        device: If given, the router is moved there too.
+        dtype: If given, the router is converted too.
+
+    Attributes:
+        window: The `CapsuleLayer`. Its children are ordered by kernel row, kernel column, then type.
+
+    Shape:
+        - children: ``(B, H, W, num_types, child_dim)``, or the `Routed` of such a grid.
+        - mask: ``(B, H, W)`` or ``(B, H, W, num_types)``, True where a child is present.
+        - output: `Routed` scores ``(B, *grid_size(H, W), J)`` and capsules ``(B, *grid_size(H, W), J, D)``.
+
+    Examples:
+        >>> from somcaps import DynamicRouting
+        >>> layer = CapsuleConv2d(4, 8, DynamicRouting(5, 12), kernel_size=3, stride=2, padding=1)
+        >>> layer(torch.randn(2, 6, 9, 4, 8)).capsules.shape
+        torch.Size([2, 3, 5, 5, 12])
+    """
+
+    _axes = 2
+    _options: ClassVar = geometry(2)
+
+
+class CapsuleConv3d(CapsuleConvNd):
+    """`CapsuleConv2d` along three axes, for volumes and video. It takes the same arguments.
+
+    Shape:
+        - children: ``(B, depth, H, W, num_types, child_dim)``, or the `Routed` of such a grid.
+        - mask: ``(B, depth, H, W)`` or ``(B, depth, H, W, num_types)``.
+        - output: `Routed` scores ``(B, *grid, J)`` and capsules ``(B, *grid, J, D)``, where ``grid`` is
+          ``grid_size(depth, H, W)``.
+
+    Examples:
+        >>> from somcaps import DynamicRouting
+        >>> CapsuleConv3d(2, 8, DynamicRouting(5, 12), 3)(torch.randn(2, 4, 5, 6, 2, 8)).scores.shape
+        torch.Size([2, 2, 3, 4, 5])
+    """
+
+    _axes = 3
+    _options: ClassVar = geometry(3)
+
+
+class ConvCapsuleLayer(CapsuleConv2d):
+    """`CapsuleConv2d` for one size of grid, on flat lists of capsules.
+
+    It refuses another grid where it can tell: when given a grid, and in eager code when given the very
+    output of a `PrimaryCaps` or `ConvCapsuleLayer`. Of any other flat input it can only check the length.
+
+    Args:
+        in_grid: The rows and columns of the input: `PrimaryCaps.grid_size`, or the last layer's ``out_grid``.
+
+    The other arguments are `CapsuleConv2d`'s.
+
+    Attributes:
+        out_grid: The rows and columns of the output.
+        num_outputs: The number of output capsules, which is the next layer's ``num_children``.
+
+    Shape:
+        - children: ``(B, rows * columns * num_types, child_dim)`` ordered by row, column, then type, as
+          `PrimaryCaps` gives them; ``(B, rows, columns, num_types, child_dim)``; or the `Routed` of either.
+        - mask: ``(B, rows * columns * num_types)``, True where a child is present; or a grid's mask.
+        - output: `Routed` scores ``(B, num_outputs)`` and capsules ``(B, num_outputs, D)``, ordered alike.
+
+    Examples:
+        >>> from somcaps import DynamicRouting
+        >>> layer = ConvCapsuleLayer((6, 6), 4, 8, DynamicRouting(5, 12), kernel_size=3, stride=2, padding=1)
+        >>> layer.out_grid, layer(torch.randn(2, 144, 8)).capsules.shape
+        ((3, 3), torch.Size([2, 45, 12]))
+    """
+
+    in_grid: tuple[int, int]
+    dilation = (1, 1)
+
+    _options: ClassVar = {"in_grid": Option(check_sizes, 2, fixed=True)}
+
+    def __init__(
+        self,
+        in_grid: Pair,
+        num_types: int,
+        child_dim: int,
+        routing: Router,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_types, child_dim, routing, kernel_size, stride, padding, **options)
+        self._configure(in_grid=in_grid)
+        self.out_grid = self.grid_size(*self.in_grid)
+        self.num_outputs = math.prod(self.out_grid) * routing.num_parents
+
+    def forward(self, children: Tensor | Routed, mask: Tensor | None = None) -> Routed:
+        scores, capsules = super().forward(children, mask)
+        return Routed(scores.flatten(1), _grids.flatten(capsules))
 
     def output_mask(self, mask: Tensor) -> Tensor:
         """Return the next layer's mask, ``(B, num_outputs)``: True where a window has a child present."""
-        shape = check_shape("mask", mask, ("batch", self._num_children)).shape
-        present = self._windows(check_mask(mask, shape).unsqueeze(-1)).any(1)
-        return self._join(present.expand(-1, self.window.routing.num_parents)).flatten(1)
+        shape = (*self.in_grid, self.num_types)
+        check_shape("mask", mask, ("batch", math.prod(shape)))
+        return super().output_mask(mask.unflatten(1, shape)).flatten(1)
 
-    def _cut(self, x: Tensor | Routed, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Return the windows of all samples as one batch, and their mask."""
+    def _read(self, x: Tensor | Routed) -> Tensor:
+        children, shape = capsules_of(x), (*self.in_grid, self.num_types)
         hint = f"; that is in_grid={self.in_grid} with num_types={self.num_types}"
-        children = check_floats(
-            "children", capsules_of(x), ("batch", self._num_children, self.child_dim), hint
-        )
-        if mask is not None:
-            check_mask(mask, children.shape[:2])
-        elif self.padding != (0, 0):
-            mask = torch.ones_like(children[:, :, 0], dtype=torch.bool)
-        return self._windows(children), None if mask is None else self._windows(mask.unsqueeze(-1))[:, :, 0]
+        if isinstance(children, Tensor) and children.dim() == 5:
+            return check_floats("children", children, ("batch", *shape, self.child_dim), hint)
+        check_floats("children", children, ("batch", math.prod(shape), self.child_dim), hint)
+        former = _grids.former_shape(children)
+        if former is not None and former != shape and former[-1] == self.num_types:
+            raise ValueError(
+                f"children must come from a grid of in_grid={self.in_grid}, got one of {former[:-1]}; "
+                "CapsuleConv2d takes a grid of any size"
+            )
+        return children.unflatten(1, shape)
 
-    def _windows(self, x: Tensor) -> Tensor:
-        """Cut ``(B, children, size)`` into ``(B * windows, children of a window, size)``, zero-padded."""
-        x = x.unflatten(1, (*self.in_grid, self.num_types))
-        if self.padding != (0, 0):
-            x = nn.functional.pad(x, (0, 0, 0, 0, *[self.padding[1]] * 2, *[self.padding[0]] * 2))
-        # Slices, because `unfold` has no batching rule for its gradient and `index_select`'s is not
-        # deterministic on every device.
-        (rows, columns), (down, across) = self.out_grid, self.stride
-        x = torch.stack([x[:, k : k + rows * down : down] for k in range(self.kernel_size[0])], 3)
-        x = torch.stack([x[:, :, k : k + columns * across : across] for k in range(self.kernel_size[1])], 4)
-        return x.flatten(3, 5).flatten(0, 2)
-
-    def _join(self, x: Tensor) -> Tensor:
-        """View ``(B * windows, ...)`` as ``(B, *out_grid, ...)``."""
-        return x.unflatten(0, (x.shape[0] // (self.out_grid[0] * self.out_grid[1]), *self.out_grid))
+    def _present(self, children: Tensor, mask: Tensor | None) -> Tensor | None:
+        if isinstance(mask, Tensor) and mask.dim() <= 2:
+            check_mask(mask, (children.shape[0], math.prod(children.shape[1:-1])))
+            mask = mask.unflatten(1, children.shape[1:-1])
+        return super()._present(children, mask)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_grid={self.in_grid}, out_grid={self.out_grid}, kernel_size={self.kernel_size}, "
-            f"stride={self.stride}, padding={self.padding}"
-        )
+        return f"in_grid={self.in_grid}, out_grid={self.out_grid}, {super().extra_repr()}"

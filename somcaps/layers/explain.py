@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from somcaps.layers.capsule import CapsuleLayer
+from somcaps.layers.conv_transpose import CapsuleConvTranspose2d
 from somcaps.ops import library
 from somcaps.ops.dispatch import Choice, record
 
@@ -17,7 +18,7 @@ class Explanation:
     """What `explain` found. Printed, it is a short report.
 
     Attributes:
-        layers: For each `CapsuleLayer` that ran, by its name in the model, the choice for each of its
+        layers: For each capsule layer that ran, by its name in the model, the choice for each of its
             operations: ``operation``, ``backend``, and in ``passed_over`` the reason against each other.
     """
 
@@ -69,8 +70,10 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
             stack.enter_context(layer.register_forward_pre_hook(lambda *_: choices.clear()))
             stack.enter_context(layer.register_forward_hook(note))
 
+        # A hook on the window of a transposed layer would change its path, so the layer itself is watched.
+        windows = [each.window for each in model.modules() if isinstance(each, CapsuleConvTranspose2d)]
         for name, module in model.named_modules():
-            if isinstance(module, CapsuleLayer):
+            if isinstance(module, (CapsuleLayer, CapsuleConvTranspose2d)) and module not in windows:
                 watch(name, module)
         gpus = {x.device for x in model.parameters() if x.device.type == "cuda"}
         stack.enter_context(torch.random.fork_rng(list(gpus)))

@@ -1,25 +1,51 @@
 """The losses as modules."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from somcaps._checks import check_choice, check_number
+from somcaps._checks import check_choice, check_floats, check_number
 from somcaps._options import Configured, Option
-from somcaps.functional.losses import REDUCTIONS, Reduction, check_margins, margin_loss, reconstruction_loss
+from somcaps.functional.losses import (
+    REDUCTIONS,
+    Reduction,
+    check_ignore_index,
+    check_margins,
+    margin_loss,
+    reconstruction_loss,
+)
 from somcaps.routed import Routed
+
+
+def _class_weights(weight: Any) -> Tensor:
+    """Return a checked copy of class weights, as a tensor."""
+    try:
+        found = torch.as_tensor(weight).detach().clone()
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"weight must be a tensor or a list of numbers, got {weight!r}") from None
+    found = check_floats("weight", found if found.is_floating_point() else found.float(), ("classes",))
+    if not (found.is_meta or (found.isfinite() & (found >= 0)).all()):
+        raise ValueError(f"weight must hold finite numbers of at least 0, got {found.tolist()}")
+    return found
 
 
 class MarginLoss(Configured):
     """`somcaps.functional.margin_loss`, which describes the options, as a module.
 
+    ``weight`` may also be a list. It is a buffer, and moves with the module.
+
     Examples:
-        >>> import torch
         >>> MarginLoss()(torch.tensor([[0.7, 0.3]]), torch.tensor([0]))
         tensor(0.0600)
     """
 
+    weight: Tensor | None
+    ignore_index: int | None = None
+
     _options: ClassVar = {
+        "ignore_index": Option(check_ignore_index),
         "positive": Option(check_number),
         "negative": Option(check_number),
         "absent_weight": Option(check_number, 0),
@@ -32,11 +58,20 @@ class MarginLoss(Configured):
         positive: float = 0.9,
         negative: float = 0.1,
         absent_weight: float = 0.5,
+        weight: Tensor | Sequence[float] | None = None,
+        ignore_index: int | None = None,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__()
         self.positive, self.negative, self.absent_weight = check_margins(positive, negative, absent_weight)
+        self.ignore_index = ignore_index
         self.reduction = reduction
+        self.register_buffer("weight", None if weight is None else _class_weights(weight))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "weight" not in self.__dict__:
+            self._buffers.setdefault("weight", None)  # format 1 had none
 
     def forward(self, scores: Tensor | Routed, target: Tensor) -> Tensor:
         return margin_loss(
@@ -45,6 +80,8 @@ class MarginLoss(Configured):
             positive=self.positive,
             negative=self.negative,
             absent_weight=self.absent_weight,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
             reduction=self.reduction,
         )
 
@@ -52,14 +89,13 @@ class MarginLoss(Configured):
         return (
             f"positive={self.positive}, negative={self.negative}, absent_weight={self.absent_weight}, "
             f"reduction={self.reduction!r}"
-        )
+        ) + ("" if self.ignore_index is None else f", ignore_index={self.ignore_index}")
 
 
 class ReconstructionLoss(Configured):
     """`somcaps.functional.reconstruction_loss`, which describes the option, as a module.
 
     Examples:
-        >>> import torch
         >>> ReconstructionLoss()(torch.zeros(2, 1, 3, 3), torch.ones(2, 1, 3, 3))
         tensor(9.)
     """

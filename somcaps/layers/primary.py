@@ -5,69 +5,35 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from somcaps._checks import check_floats, check_int, check_pair
+from somcaps._checks import check_flag, check_floats, check_int
 from somcaps._options import Configured, Option
 from somcaps.functional import squash
-
-Pair = int | tuple[int, int]
-
-
-def output_grid(
-    height: int, width: int, kernel_size: tuple[int, int], stride: tuple[int, int], padding: tuple[int, int]
-) -> tuple[int, int]:
-    """Return the rows and columns of windows that fit on a ``height`` x ``width`` input."""
-    spare = (height + 2 * padding[0] - kernel_size[0], width + 2 * padding[1] - kernel_size[1])
-    if spare[0] < 0 or spare[1] < 0:
-        raise ValueError(
-            f"the input must be at least as large as kernel_size={kernel_size} after padding={padding}, "
-            f"got height {height} and width {width}"
-        )
-    return spare[0] // stride[0] + 1, spare[1] // stride[1] + 1
+from somcaps.layers import _grids
+from somcaps.layers._grids import AXES, Pair, Size, check_sizes, output_grid
 
 
-class PrimaryCaps(Configured):
-    """A convolution whose channels, at each position, are cut into capsules and squashed.
+class _PrimaryCapsNd(Configured):
+    """A convolution whose channels, at each position, are cut into capsules and squashed."""
 
-    Args:
-        in_channels: Channels of the feature map.
-        num_types: Capsules at each position.
-        dim: The size of a capsule.
-        kernel_size: As in `torch.nn.Conv2d`.
-        stride: Likewise.
-        padding: Likewise, as numbers.
-
-    Shape:
-        - input: ``(B, in_channels, H, W)``.
-        - output: ``(B, num_children(H, W), dim)``, ordered by row, column, then type.
-
-    Examples:
-        >>> primary = PrimaryCaps(256, num_types=32, dim=8, kernel_size=9, stride=2)
-        >>> primary.num_children(20, 20), primary.grid_size(20, 20)
-        (1152, (6, 6))
-    """
+    _axes: ClassVar[int]
 
     in_channels: int
     dim: int
     num_types: int
-    kernel_size: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int]
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
 
-    _options: ClassVar = {
-        **{name: Option(check_int) for name in ("in_channels", "num_types", "dim")},
-        "kernel_size": Option(check_pair, fixed=True),
-        "stride": Option(check_pair),
-        "padding": Option(check_pair, 0),
-    }
+    _options: ClassVar = {name: Option(check_int) for name in ("in_channels", "num_types", "dim")}
 
     def __init__(
         self,
         in_channels: int,
         num_types: int,
         dim: int,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair = 0,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -75,7 +41,7 @@ class PrimaryCaps(Configured):
         super().__init__()
         self._configure(in_channels=in_channels, num_types=num_types, dim=dim)
         self._configure(kernel_size=kernel_size, stride=stride, padding=padding)
-        self.conv = nn.Conv2d(
+        self.conv = getattr(nn, f"Conv{self._axes}d")(
             in_channels,
             num_types * dim,
             self.kernel_size,
@@ -92,10 +58,85 @@ class PrimaryCaps(Configured):
     def reset_parameters(self) -> None:
         self.conv.reset_parameters()
 
-    def grid_size(self, height: int, width: int) -> tuple[int, int]:
+    def grid_size(self, *size: int) -> tuple[int, ...]:
+        """Return the grid of capsules for a feature map of this size, given as one integer an axis."""
+        names = AXES[self._axes]
+        if len(size) != len(names):
+            raise TypeError(f"grid_size takes the {' and '.join(names)}, got {size}")
+        checked = [check_int(name, each) for name, each in zip(names, size, strict=True)]
+        return output_grid(checked, self.kernel_size, self.stride, self.padding)
+
+    def _convolve(self, features: Tensor) -> Tensor:
+        check_floats("features", features, ("batch", self.in_channels, *AXES[self._axes]))
+        output_grid(features.shape[2:], self.kernel_size, self.stride, self.padding)
+        return self.conv(features)
+
+    def forward(self, features: Tensor) -> Tensor:
+        channels_last = self._convolve(features).movedim(1, -1)
+        return squash(channels_last.unflatten(-1, (self.num_types, self.dim)).contiguous())
+
+    def extra_repr(self) -> str:
+        return f"num_types={self.num_types}, dim={self.dim}"
+
+
+def _geometry(axes: int) -> dict[str, Option]:
+    return {
+        "kernel_size": Option(check_sizes, axes, fixed=True),
+        "stride": Option(check_sizes, axes),
+        "padding": Option(check_sizes, axes, 0),
+    }
+
+
+class PrimaryCaps(_PrimaryCapsNd):
+    """A convolution whose channels, at each position, are cut into capsules and squashed.
+
+    Args:
+        in_channels: Channels of the feature map.
+        num_types: Capsules at each position.
+        dim: The size of a capsule.
+        kernel_size: As in `torch.nn.Conv2d`.
+        stride: Likewise.
+        padding: Likewise, as numbers.
+        flatten: False keeps the grid, as `CapsuleConv2d` needs.
+
+    Shape:
+        - input: ``(B, in_channels, H, W)``.
+        - output: ``(B, num_children(H, W), dim)``, ordered by row, column, then type; or with
+          ``flatten=False``, ``(B, *grid_size(H, W), num_types, dim)``.
+
+    Examples:
+        >>> primary = PrimaryCaps(256, num_types=32, dim=8, kernel_size=9, stride=2)
+        >>> primary.num_children(20, 20), primary.grid_size(20, 20)
+        (1152, (6, 6))
+    """
+
+    _axes = 2
+    _options: ClassVar = {**_geometry(2), "flatten": Option(check_flag)}
+
+    flatten = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_types: int,
+        dim: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        *,
+        flatten: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels, num_types, dim, kernel_size, stride, padding, device=device, dtype=dtype
+        )
+        self.flatten = flatten
+
+    def grid_size(self, height: int, width: int) -> tuple[int, int]:  # type: ignore[override]
         """Return the rows and columns of capsules for a feature map of this size."""
-        size = check_int("height", height), check_int("width", width)
-        return output_grid(*size, self.kernel_size, self.stride, self.padding)
+        rows, columns = super().grid_size(height, width)
+        return rows, columns
 
     def num_children(self, height: int, width: int) -> int:
         """Return the number of capsules for a feature map of this size."""
@@ -103,10 +144,40 @@ class PrimaryCaps(Configured):
         return rows * columns * self.num_types
 
     def forward(self, features: Tensor) -> Tensor:
-        check_floats("features", features, ("batch", self.in_channels, "height", "width"))
-        output_grid(features.shape[2], features.shape[3], self.kernel_size, self.stride, self.padding)
-        channels_last = self.conv(features).permute(0, 2, 3, 1)
-        return squash(channels_last.unflatten(3, (self.num_types, self.dim)).flatten(1, 3))
+        grid = super().forward(features)
+        return _grids.flatten(grid) if self.flatten else grid
 
     def extra_repr(self) -> str:
-        return f"num_types={self.num_types}, dim={self.dim}"
+        return super().extra_repr() + ("" if self.flatten else ", flatten=False")
+
+
+class PrimaryCaps1d(_PrimaryCapsNd):
+    """`PrimaryCaps` for signals. It takes the same arguments but ``flatten``, and keeps its grid.
+
+    Shape:
+        - input: ``(B, in_channels, L)``.
+        - output: ``(B, *grid_size(L), num_types, dim)``.
+
+    Examples:
+        >>> PrimaryCaps1d(1, num_types=4, dim=8, kernel_size=5, stride=2)(torch.randn(2, 1, 21)).shape
+        torch.Size([2, 9, 4, 8])
+    """
+
+    _axes = 1
+    _options: ClassVar = _geometry(1)
+
+
+class PrimaryCaps3d(_PrimaryCapsNd):
+    """`PrimaryCaps` for volumes. It takes the same arguments but ``flatten``, and keeps its grid.
+
+    Shape:
+        - input: ``(B, in_channels, depth, H, W)``.
+        - output: ``(B, *grid_size(depth, H, W), num_types, dim)``.
+
+    Examples:
+        >>> PrimaryCaps3d(1, num_types=4, dim=8, kernel_size=3)(torch.randn(2, 1, 5, 6, 7)).shape
+        torch.Size([2, 3, 4, 5, 4, 8])
+    """
+
+    _axes = 3
+    _options: ClassVar = _geometry(3)

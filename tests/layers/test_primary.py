@@ -1,9 +1,11 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from somcaps import PrimaryCaps
+from somcaps import PrimaryCaps, PrimaryCaps1d, PrimaryCaps3d
 from tests.contract.support import assert_near
 from tests.references.norms import normalized
 
@@ -41,3 +43,16 @@ def test_mistakes_name_the_size_expected_and_the_size_received():
         PrimaryCaps(2, 3, 4, (1, 2, 3))
     with pytest.raises(TypeError, match="padding must be an integer, got 'same'"):
         PrimaryCaps(2, 3, 4, 3, padding="same")
+
+
+@pytest.mark.parametrize(
+    ("cls", "size", "options"),
+    [(PrimaryCaps1d, (7,), {}), (PrimaryCaps, (5, 7), {"flatten": False}), (PrimaryCaps3d, (4, 5, 7), {})],
+)
+def test_a_grid_holds_each_positions_channels_in_its_place(cls, size, options):
+    layer = cls(2, 3, 4, 3, 2, 1, dtype=torch.float64, **options)
+    features = torch.randn(2, 2, *size, dtype=torch.float64)
+    grid, maps = layer(features), layer.conv(features)
+    assert grid.shape == (2, *layer.grid_size(*size), 3, 4)
+    for position in itertools.product(*map(range, maps.shape[2:])):
+        assert_near(grid[(1, *position, 2)], normalized(maps[(1, slice(8, 12), *position)], "squash"))

@@ -24,3 +24,38 @@ def route(children, mask, weight, router, grid, kernel, stride, padding):
         scores, capsules = router(votes)
         windows.append((scores[0], capsules[0], assignments, torch.full(weight.shape[:1], bool(slots))))
     return [torch.cat(part).unflatten(0, (len(children), -1)) for part in zip(*windows, strict=True)]
+
+
+def route_grid(children, mask, vote, router, out_grid, source):
+    """Return the scores and capsules ``(B, *out_grid, ...)`` and which positions saw a child.
+
+    ``source(position)`` lists, place by place, the input position that votes there or None, and
+    ``vote(slot, child)`` gives a child's votes ``(J or 1, D)``.
+    """
+    types, found = children.shape[-2], []
+    for b, *position in product(range(len(children)), *map(range, out_grid)):
+        votes = [vote(0, children.new_zeros(children.shape[-1]))[None][:0]]
+        for place, at in enumerate(source(position)):
+            inside = at is not None and all(
+                0 <= i < size for i, size in zip(at, children.shape[1:], strict=False)
+            )
+            for kind in range(types):
+                if inside and (mask is None or mask[(b, *at, kind)]):
+                    votes.append(vote(place * types + kind, children[(b, *at, kind)])[None])
+        scores, capsules = router(torch.cat(votes)[None])
+        found.append((scores[0], capsules[0], torch.tensor(len(votes) > 1)))
+    return [torch.stack(part).unflatten(0, (len(children), *out_grid)) for part in zip(*found, strict=True)]
+
+
+def sources(kernel, stride, padding, dilation, transposed=False):
+    """Return the ``source`` of a convolution, or of its transpose."""
+
+    def one(position, place):
+        axes = list(zip(position, place, stride, padding, dilation, strict=True))
+        if not transposed:
+            return [o * s - p + k * d for o, k, s, p, d in axes]
+        if all((o + p - k * d) % s == 0 for o, k, s, p, d in axes):
+            return [(o + p - k * d) // s for o, k, s, p, d in axes]
+        return None
+
+    return lambda position: [one(position, place) for place in product(*map(range, kernel))]
