@@ -13,7 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from somcaps._checks import check_choice, check_shape
+from somcaps.ops.norms import NORMS
+
 _INSTALLED = find_spec("triton") is not None
+# Triton reads this as it is imported, so setting it later does nothing.
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 # `tl.dot` wants every side to be at least this long.
@@ -41,11 +45,11 @@ def obstacle(children: Tensor, weight: Tensor) -> str | None:
         return "triton is not installed; pip install triton"
     if children.device.type == "cpu":
         if not _INTERPRETED:
-            return "the tensors are on the cpu, and TRITON_INTERPRET=1 is not set"
+            return "the tensors are on the cpu, and Python was not started with TRITON_INTERPRET=1"
     elif children.device.type != "cuda":
         return f"the tensors are on {children.device.type}, not on a cuda device"
     if weight.shape[1] > _WIDTH:
-        return f"the parents have more than {_WIDTH} dims"
+        return f"it takes parents of up to {_WIDTH} dims, and got {weight.shape[1]}"
     return None
 
 
@@ -59,8 +63,10 @@ def forward(
     raw_sum: bool,
     detach: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Return ``won`` and ``mass`` of `reference.soft_step`, for float32 tensors that are not empty."""
+    """Return ``won`` and ``mass`` of `reference.soft_step`."""
     step = _Step(children, weight, parents, bias, weights, norm, raw_sum, detach)
+    if step.empty:
+        return children.new_zeros(step.won_shape), children.new_zeros(step.won_shape[:2])
     parts, span = _split(step.count, step.tiles * step.blocks, step.won_shape.numel())
     won = children.new_empty(parts, *step.won_shape)
     mass = children.new_empty(parts, *step.won_shape[:2])
@@ -88,6 +94,8 @@ def backward(
     step = _Step(children, weight, parents, bias, weights, norm, raw_sum, detach, grads)
     inputs = (children, weight, parents, bias, weights)
     wanted = [x if need else None for x, need in zip(inputs, needs, strict=True)]
+    if step.empty:
+        return [None if x is None else x.new_zeros(x.shape) for x in wanted]
     results: list[Tensor | None] = [None] * len(inputs)
     if parents is None or detach:
         # No gradient passes through the softmax, which is all that the parents and the bias touch.
@@ -141,29 +149,23 @@ class _Step:
         detach: bool,
         grads: Sequence[Tensor | None] = (None, None),
     ) -> None:
+        tensors = _checked(children, weight, parents, bias, weights, *grads)
         samples, self.count, in_dims = children.shape
         outputs, dims = weight.shape[:2]
         padded = _power_of_two(dims)
         width = min(max(_power_of_two(outputs) * padded, _SIDE), _WIDTH)
         self.device = children.device
         self.won_shape = torch.Size((samples, outputs, dims))
+        # The dispatcher keeps empty calls away, but a traced graph no longer asks it.
+        self.empty = 0 in (samples, self.count, outputs)
         self.shared = parents is not None and parents.dim() == 2
         self.tiles = _ceil_div(samples, _SIDE)
         self.blocks = _ceil_div(outputs, width // padded)
         # Each thread holds at most 16 entries of a tile.
         self.warps = max(width // 32, 2)
-        tensors = {
-            "children": children,
-            "weight": weight,
-            "parents": parents,
-            "bias": None if parents is None else bias,
-            "weights": weights,
-            "grad_won": grads[0],
-            "grad_mass": grads[1],
-            "summaries": None,
-        }
         self.arguments: dict[str, Any] = {
-            **{name: None if x is None else x.contiguous() for name, x in tensors.items()},
+            **tensors,
+            "summaries": None,
             "samples": samples,
             "count": self.count,
             "J": outputs,
@@ -174,7 +176,7 @@ class _Step:
             "JT": width // padded,
             "DT": padded,
             "KT": _SIDE,
-            "NORM": norm,
+            "NORM": check_choice("norm", norm, (None, *NORMS)),
             "RAW_SUM": raw_sum,
             "DETACH": detach,
         }
@@ -183,12 +185,14 @@ class _Step:
         """Take a first pass over the parents, if their softmax spans more than one block."""
         if self.blocks == 1 or self.arguments["parents"] is None:
             return
-        fields = 3 if self.arguments["grad_won"] is None else 5
+        # Only a gradient that passes through the softmax needs the last two fields.
+        grads = {"grad_won": None, "grad_mass": None} if self.arguments["DETACH"] else {}
+        fields = 3 if (self.arguments | grads)["grad_won"] is None else 5
         self.arguments["summaries"] = self.arguments["children"].new_empty(
             fields, self.count, self.won_shape[0]
         )
         parts, span = _split(self.count, self.tiles, 1)
-        self.launch("summary_kernel", parts * self.tiles, span=span)
+        self.launch("summary_kernel", parts * self.tiles, span=span, **grads)
 
     def launch(self, name: str, programs: int, **own: Any) -> None:
         """Run a kernel with its ``own`` arguments and those of the common ones that it names."""
@@ -200,6 +204,38 @@ class _Step:
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             kernel[(programs,)](**arguments, num_warps=self.warps, **_OPTIONS)
+
+
+def _checked(
+    children: Tensor,
+    weight: Tensor,
+    parents: Tensor | None,
+    bias: Tensor | None,
+    weights: Tensor | None,
+    grad_won: Tensor | None,
+    grad_mass: Tensor | None,
+) -> dict[str, Tensor | None]:
+    """Return the tensors by name, contiguous, if they fit one another. A kernel sees only their addresses."""
+    samples, count, in_dims = check_shape("children", children, ("batch", "children", "child_dim")).shape
+    won = (samples, *check_shape("weight", weight, ("parents", "dim", count, in_dims)).shape[:2])
+    if (why := obstacle(children, weight)) is not None:
+        raise RuntimeError(f"the back end 'triton' cannot serve soft_step: {why}")
+    expected = {
+        "children": (children, children.shape),
+        "weight": (weight, weight.shape),
+        "parents": (parents, won[1:] if parents is not None and parents.dim() == 2 else won),
+        "bias": (bias, won[:2]),
+        "weights": (weights, (samples, count)),
+        "grad_won": (grad_won, won),
+        "grad_mass": (grad_mass, won[:2]),
+    }
+    tensors: dict[str, Tensor | None] = dict.fromkeys(expected)
+    for name, (x, shape) in expected.items():
+        if x is not None:
+            if x.dtype != torch.float32 or x.device != children.device:
+                raise TypeError(f"{name} must be float32 on {children.device}, got {x.dtype} on {x.device}")
+            tensors[name] = check_shape(name, x, shape).resolve_neg().contiguous()
+    return tensors
 
 
 def _ceil_div(a: int, b: int) -> int:
