@@ -97,6 +97,10 @@ def _too_wide(backend: str, operation: str, weight: Tensor) -> str | None:
     return f"children of size {child_dim} are cheaper to multiply once, into formed votes"
 
 
+def _empty(tensors: Sequence[Tensor | None]) -> bool:
+    return len(tensors) > 0 and tensors[0] is not None and 0 in tensors[0].shape
+
+
 def choose(operation: str, request: str, tensors: Sequence[Tensor | None], formed: str | None = None) -> str:
     """Return the back end that takes an operation on votes.
 
@@ -116,14 +120,15 @@ def choose(operation: str, request: str, tensors: Sequence[Tensor | None], forme
             why: str | None = f"{request!r} was asked for"
         else:
             why = formed or (_obstacle(backend, operation, forced, tensors) if backend in _KERNELS else None)
-        if why is not None and forced and backend in _KERNELS and operation not in _MINOR:
+        # An empty step is left to PyTorch, which takes it in parts that have no kernel.
+        if why and forced and backend in _KERNELS and operation not in _MINOR and not _empty(tensors):
             raise RuntimeError(
                 f"the back end {backend!r} was asked for, by backend= or {VARIABLE}, and cannot serve "
                 f"{operation}: {why}. With 'auto', the best that can is taken."
             )
         if why is None:
-            children, weight = tensors[0], tensors[1]
-            if backend in _KERNELS and children is not None and 0 in children.shape:
+            weight = tensors[1]
+            if backend in _KERNELS and _empty(tensors):
                 why = "there are no votes"
             elif not forced and weight is not None:
                 why = _too_wide(backend, operation, weight)
