@@ -17,6 +17,7 @@ from somcaps.ops import triton_step
 from tests.ops import triton_checks as checks
 from tests.ops import triton_targets as targets
 
+AT_START = os.environ.get("TRITON_INTERPRET")
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton: pip install '.[triton]'")
 
 
@@ -41,6 +42,11 @@ def run(request, tmp_path_factory):
         pytest.skip("needs a CUDA device")
     with process(tmp_path_factory.mktemp("triton"), interpret=not on_gpu) as call:
         yield lambda check, *given, **named: call(check, device, *given, **named)
+
+
+def test_only_the_interpreters_process_interprets(run, request):
+    assert run(checks.interpreting) == (request.node.callspec.params["run"] == "interpreter")
+    assert os.environ.get("TRITON_INTERPRET") == AT_START
 
 
 # Sizes are (B, I, Di, J, D). A tile has 16 samples, 16 input dims, and a block of parents with 256 entries.
@@ -175,7 +181,7 @@ def test_forcing_it_without_triton_or_a_gpu_says_why(monkeypatch, installed, pla
     with pytest.raises(RuntimeError, match=f"'triton' was asked for.*{why}"):
         checks.explained(place, "DynamicRouting", "triton")
     with pytest.raises(RuntimeError, match=why):
-        checks.call_with(place, "norm", None)
+        triton_step.forward(*checks.draw(place, ODD), None, False, False)
 
 
 @pytest.mark.parametrize(
@@ -201,14 +207,6 @@ def test_what_does_not_fit_never_reaches_a_kernel(run, name, value, error):
 def compiler(tmp_path_factory):
     with process(tmp_path_factory.mktemp("triton"), interpret=False) as call:
         yield call
-
-
-@needs_triton
-def test_the_interpreter_stays_in_its_process(tmp_path):
-    before = dict(os.environ)
-    with process(tmp_path, interpret=True) as call:
-        assert call(os.getenv, "TRITON_INTERPRET") == "1"
-        assert dict(os.environ) == before
 
 
 # Every NVIDIA GPU gives a block this much without being asked for more.

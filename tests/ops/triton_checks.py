@@ -34,15 +34,20 @@ def draw(device, size, parents="own", bias=None, weights=False):
     return [None if x is None else x.to(device) for x in tensors]
 
 
+def seed(x):
+    """Return a strided gradient for the output ``x``."""
+    return torch.arange(2 * x.numel()).cos().view(*x.shape, 2).to(x)[..., 1]
+
+
 def results(step, tensors, options, needs=NAMES, seeded=(0, 1)):
-    """Return the outputs and the gradients by name. The gradients that flow in are strided."""
+    """Return the outputs and the gradients by name."""
     leaves = {
         name: None if x is None else x.detach().requires_grad_(name in needs)
         for name, x in zip(NAMES, tensors, strict=True)
     }
     outputs = step(*leaves.values(), *options)
     live = [outputs[at] for at in seeded if outputs[at].requires_grad]
-    seeds = [torch.arange(2 * x.numel()).cos().view(*x.shape, 2).to(x)[..., 1] for x in live]
+    seeds = [seed(x) for x in live]
     wanted = {name: x for name, x in leaves.items() if x is not None and x.requires_grad}
     if live:
         grads = torch.autograd.grad(live, list(wanted.values()), seeds, materialize_grads=True)
@@ -80,7 +85,7 @@ def step(device, size, *, norm=None, raw_sum=False, detach=False, programs=1, wh
 
 
 def strided(device):
-    """Views give the very same bits as contiguous tensors, and are left as they were."""
+    """Views give what contiguous tensors do, and are left as they were."""
     tensors, options = draw(device, (3, 2, 3, 4, 5), bias="finite", weights=True), (None, False, False)
     tensors[2] = tensors[2][:1].expand(3, -1, -1)
     views = [
@@ -98,7 +103,8 @@ def strided(device):
 
 def lengths(device, norm):
     """Each sample has votes of another length, from none to 1e30, and is compared at its own scale."""
-    scales = torch.tensor([0, 1e-30, 1e-12, 1e-4, 0.1, 0.2, 0.3, 1, 5, 1e4, 1e12, 1e30], device=device)
+    least = 1e-15 if norm == "squash" else 1e-30  # its square must fit in float32
+    scales = torch.tensor([0, least, 1e-12, 1e-4, 0.1, 0.2, 0.3, 1, 5, 1e4, 1e12, 1e30], device=device)
     tensors, options = draw(device, (len(scales), 1, 3, 3, 5)), (norm, False, False)
     tensors[0] *= scales[:, None, None]
     found, expected = by_triton(tensors, options), by_reference(tensors, options)
@@ -156,8 +162,7 @@ def far_offsets(device, batch, columns):
         mock.patch.object(triton_step._Step, "launch", lambda s, name, _, **own: launch(s, name, 1, **own)),
     ):
         won, mass = triton_step.forward(*arguments)
-        seeds = [torch.arange(2 * x.numel()).cos().view(*x.shape, 2).to(x)[..., 1] for x in (won, mass)]
-        grads = triton_step.backward(seeds, [True] * 4 + [False], *arguments)
+        grads = triton_step.backward([seed(won), seed(mass)], [True] * 4 + [False], *arguments)
     found = (won, mass, grads[0][:, :1], grads[1][:, :, :1], *grads[2:4])
     assert_agree({name: x.cpu() for name, x in zip(expected, found, strict=True)}, expected)
     return True
@@ -166,7 +171,7 @@ def far_offsets(device, batch, columns):
 def _train(layer, children, mask):
     children = children.to(layer.votes.weight).requires_grad_()
     routed = layer(children, mask.to(children.device))
-    loss = sum((x.flatten() * torch.arange(x.numel()).cos().to(x)).sum() for x in routed)
+    loss = sum((x * seed(x)).sum() for x in routed)
     leaves = {"children": children, **dict(layer.named_parameters())}
     grads = torch.autograd.grad(loss, list(leaves.values()))
     found = {**routed._asdict(), **dict(zip(leaves, grads, strict=True))}
@@ -195,8 +200,7 @@ def layer(device, router, options, *, variable=False, batch=3):
     ):
         found = _train(tested.to(device), children.clone(), mask)
     assert_agree(found, _train(formed, children, mask), 1e-4)
-    by_operation = itertools.groupby(sorted(choice[:2] for choice in choices), lambda pair: pair[0])
-    chosen = {operation: {backend for _, backend in pairs} for operation, pairs in by_operation}
+    chosen = {name: {each.backend for each in choices if each.operation == name} for name, *_ in choices}
     return chosen, {call.args[1] for call in spy.call_args_list}
 
 
@@ -205,6 +209,14 @@ def explained(device, router, backend, *, votes="ReducedVotes", dim=5, dtype=Non
     parts = getattr(somcaps, votes)(2, 3, 4, dim), getattr(somcaps, router)(4, dim, **options)
     built = somcaps.CapsuleLayer(*parts, backend=backend, fused=fused, device=device, dtype=dtype)
     return somcaps.explain(built, torch.randn(3, 2, 3, device=device, dtype=dtype)).layers[""]
+
+
+def interpreting(device):
+    from triton import JITFunction
+
+    from somcaps.ops.triton_kernels import forward_kernel
+
+    return not isinstance(forward_kernel, JITFunction)
 
 
 def call_with(device, name, value):
