@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from somcaps.ops import triton_step
+from tests.contract.support import EXHAUSTIVE
 from tests.ops import triton_checks as checks
 from tests.ops import triton_targets as targets
 
@@ -211,23 +212,37 @@ def compiler(tmp_path_factory):
 
 # Every NVIDIA GPU gives a block this much without being asked for more.
 SHARED_BYTES = 48 * 1024
-# Tiles stop growing at 256 entries a sample, which one wide parent fills, and so do many narrow ones.
-BUILDS = {
-    "widest": ((3, 2, 40, 3, 256), ("tanh", False, False), ALL),
-    "most": ((3, 2, 8, 1000, 1), (None, False, False), {"parents": "shared", **ALL}),
-}
+# Tiles stop growing at 256 entries a sample, and these take the most shared memory of any.
+LARGEST = (3, 2, 16, 2, 256), {"norm": "tanh", **ALL}
+
+
+def assert_fit(kernels, capability):
+    assert kernels
+    for kernel in kernels:
+        assert f".target sm_{capability}" in kernel.ptx
+        assert 0 < kernel.shared_bytes <= SHARED_BYTES, kernel.name
+        assert kernel.threads * 256 <= 2**16, kernel.name  # a block's registers, at 256 a thread
+        assert not re.search(r"\s(atom|red)\.", kernel.ptx), f"{kernel.name} has an atomic"
+        assert "tf32" not in kernel.ptx, kernel.name
+        assert kernel.narrow == [], kernel.name
 
 
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
-@pytest.mark.parametrize("build", BUILDS)
-def test_every_kernel_compiles_and_fits(compiler, capability, build):
-    kernels = compiler(targets.compile_step, capability, *BUILDS[build])
+def test_every_kernel_compiles_and_fits_at_the_largest_size(compiler, capability):
+    kernels = compiler(targets.compile_step, capability, LARGEST[0], **LARGEST[1])
     assert {kernel.name for kernel in kernels} == compiler(targets.kernel_names)
-    for kernel in kernels:
-        assert f".target sm_{capability}" in kernel.ptx
-        assert 0 < kernel.shared_bytes <= SHARED_BYTES, kernel.name
-        assert kernel.threads * 256 <= 2**16, kernel.name  # registers
-        assert not re.search(r"\s(atom|red)\.", kernel.ptx), f"{kernel.name} has an atomic"
-        assert "tf32" not in kernel.ptx, kernel.name
-        assert kernel.narrow == [], kernel.name
+    assert_fit(kernels, capability)
+
+
+# The compiler refuses code that the interpreter takes, and sees only the branches that the options choose.
+BRANCHES = [("no parents", 80), ("detach, raw sum", 90)]
+if EXHAUSTIVE:
+    BRANCHES = [(name, each) for name, (size, _) in STEPS.items() if 0 not in size for each in (80, 90)]
+
+
+@needs_triton
+@pytest.mark.parametrize(("name", "capability"), BRANCHES)
+def test_other_options_compile_and_fit(compiler, name, capability):
+    size, options = STEPS[name]
+    assert_fit(compiler(targets.compile_step, capability, size, **options), capability)

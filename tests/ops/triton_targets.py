@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from somcaps.ops import triton_step
-from tests.ops.triton_checks import draw
+from tests.ops import triton_checks
 
 
 class Compiled(NamedTuple):
@@ -24,8 +24,8 @@ def kernel_names():
     return {name for name in vars(triton_kernels) if re.fullmatch(r"[a-z]\w+_kernel", name)}
 
 
-def compile_step(capability, size, options, drawn):
-    """Return each kernel of a forward and a backward pass."""
+def compile_step(capability, size, **options):
+    """Return each kernel that `triton_checks.step` would run."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -41,13 +41,12 @@ def compile_step(capability, size, options, drawn):
     def compile_only(kernel, *given, **named):
         kernels.append(run(kernel, *given, **named | {"warmup": True}))
 
-    tensors = draw("cpu", size, **drawn)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(triton_step, "_INTERPRETED", True),  # lets CPU tensors in
+        mock.patch.object(triton_checks, "assert_agree"),  # nothing runs
     ):
-        outputs = triton_step.forward(*tensors, *options)
-        triton_step.backward(outputs, [x is not None for x in tensors], *tensors, *options)
+        triton_checks.step("cpu", size, **options)
     return [
         Compiled(
             kernel.name,
