@@ -80,7 +80,7 @@ def obstacle() -> str | None:
 
 
 def run(arguments: Sequence[str], seconds: float) -> Outcome:
-    """Run Python with these arguments. Within ``seconds`` it has ended, with every process that it started."""
+    """Run Python with these arguments. Within ``seconds`` it has ended, and so have its children."""
     began = time.monotonic()
     environment = {name: value for name, value in os.environ.items() if name not in _UNSET} | _OFFLINE
     command = [sys.executable, "-u", *arguments]

@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: ignore-errors
 """Triton kernels for `reference.soft_step`; `triton_step` launches them.
 

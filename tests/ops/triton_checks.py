@@ -1,7 +1,6 @@
 """The comparisons of test_triton.py. Each runs in a process that has chosen Triton's interpreter or a GPU."""
 
 import copy
-import itertools
 import os
 from unittest import mock
 
