@@ -13,6 +13,7 @@ from somcaps.layers.residual import CapsuleNorm, ResidualCapsules
 from somcaps.layers.scale import ScoreScale
 from somcaps.layers.tied import MatrixVotes, TiedVotes
 from somcaps.layers.voting import ReducedVotes, SharedVotes
+from somcaps.porting import port_capsules
 from somcaps.routed import Routed
 from somcaps.routing.attention import SelfAttentionRouting
 from somcaps.routing.base import Router
@@ -61,5 +62,6 @@ __all__ = [
     "Votes",
     "explain",
     "functional",
+    "port_capsules",
     "squash",
 ]

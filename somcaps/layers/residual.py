@@ -98,7 +98,7 @@ class ResidualCapsules(Configured):
         self,
         layer: nn.Module,
         *,
-        initial_share: float = 0.3,
+        initial_share: float = 0.1,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:

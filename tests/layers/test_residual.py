@@ -54,7 +54,7 @@ def test_a_residual_layer_adds_a_learnt_share_of_the_normalised_output(dense):
     router = DynamicRouting(3, 4)
     layer = CapsuleLayer(ReducedVotes(3, 4, 3, 4), router) if dense else CapsuleConv2d(3, 4, router, 3, 1, 1)
     block, x = ResidualCapsules(layer.double()), 9 * torch.randn(2, *[] if dense else [2, 5], 3, 4, dtype=F64)
-    assert (block.share.item(), block.share.dtype) == (0.3, F64)
+    assert (block.share.item(), block.share.dtype) == (0.1, F64)
 
     def literal(x):
         capsules = norm(x) + block.share * norm(layer(norm(x)).capsules)
