@@ -13,7 +13,7 @@ def wide_dtype(dtype: torch.dtype | None) -> torch.dtype:
 
 def widen(x: Tensor) -> Tensor:
     """Return ``x`` in float32 or wider."""
-    return x.to(wide_dtype(x.dtype))
+    return x if x.dtype in (torch.float32, torch.float64) else x.to(torch.float32)
 
 
 def precise(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 class _Probe(torch.autograd.Function):
@@ -23,6 +24,11 @@ def transforming() -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def watched() -> bool:
+    """Return whether a compiler, a tracer or a `TorchDispatchMode` must see each operator."""
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
 
 
 def exporting() -> bool:

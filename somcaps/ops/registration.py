@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from somcaps._precision import no_autocast
-from somcaps.ops.modes import transforming
+from somcaps.ops.modes import transforming, watched
 
 _LIBRARY = torch.library.Library("somcaps", "FRAGMENT")
 
 
 class Form(NamedTuple):
-    """One back end's kernels. Both return new contiguous tensors, and keep nothing between calls.
+    """One back end's kernels. Both return new contiguous tensors, keep nothing and ignore autocast.
 
     Attributes:
         forward: Takes the operation's arguments to a tuple of tensors.
@@ -66,7 +66,11 @@ class Operator:
     def __call__(self, backend: str, *arguments: Any) -> Any:
         if self._recorded(arguments):
             return _Eager.apply(self, False, backend, *arguments)
-        return self.forward(backend, *arguments)
+        return self._unrecorded(backend, *arguments)
+
+    def _unrecorded(self, *inputs: Any) -> Any:
+        """Run the forward form. The way through torch's dispatcher costs more than a small kernel."""
+        return self.forward(*inputs) if watched() else self._forward(*inputs)
 
     def chained(self, backend: str, *arguments: Any) -> tuple[Any, ...]:
         """Call the operation, and also return its second argument, to be passed to the next such call.
@@ -85,8 +89,7 @@ class Operator:
         return any(x is not None and x.requires_grad for x in arguments[: self.num_tensors])
 
     def _forward(self, backend: str, *arguments: Any) -> Any:
-        with no_autocast(arguments[0].device):
-            found = self.forms[backend].forward(*arguments)
+        found = self.forms[backend].forward(*arguments)
         return tuple(found) if self.outputs > 1 else found[0]
 
     def _shapes(self, backend: str, *arguments: Any) -> Any:
@@ -105,8 +108,7 @@ class Operator:
         *arguments: Any,
     ) -> list[Tensor]:
         kernel: Any = self.forms[backend].backward
-        with no_autocast(arguments[0].device):
-            found = kernel(grads, needs, *arguments, **({} if onto is None else {"onto": onto}))
+        found = kernel(grads, needs, *arguments, **({} if onto is None else {"onto": onto}))
         return [grad for grad, needed in zip(found, needs, strict=True) if needed and grad is not onto]
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
@@ -177,7 +179,7 @@ class _Eager(torch.autograd.Function):
         ctx.operator = operator
         ctx.set_materialize_grads(False)
         operator._keep(ctx, inputs)
-        found = operator.forward(*inputs)
+        found = operator._unrecorded(*inputs)
         ctx.shape = (found[0] if operator.outputs > 1 else found).shape
         return (*found, inputs[2]) if chained else found
 
@@ -197,10 +199,12 @@ class _Eager(torch.autograd.Function):
             # Only a tensor that a later call has made for this purpose may be written to.
             if earlier is not None and earlier.__dict__.pop("_somcaps_running", False):
                 others = [needs[0], False, *needs[2:]]
-                found = _spread(operator.backward_onto(earlier, *arguments), others)
+                add = operator.backward_onto if watched() else operator._backward
+                found = _spread(add(earlier, *arguments), others)
                 found[1], earlier = earlier, None
             else:
-                found = _spread(operator.backward(*arguments), needs)
+                fresh = operator.backward(*arguments) if watched() else operator._backward(None, *arguments)
+                found = _spread(fresh, needs)
             if len(found) > 1 and found[1] is not None and isinstance(ctx.next_functions[1][0], type(ctx)):
                 found[1].__dict__["_somcaps_running"] = True
         if earlier is not None:

@@ -41,7 +41,7 @@ class Competition {
           for (Index round = 0; round < rounds; ++round) compete(t, round, (t * rounds + round) * J * Di);
       }
       each_matrix([&](Index t, Index k, Index j, Index count, Index at) {
-        product(count, D, Di, Matrix{pooled + at, Di, one}, Matrix{tile.matrix(t, k), Di, one},
+        product(tile.ahead, count, D, Di, Matrix{pooled + at, Di, one}, Matrix{tile.matrix(t, k), Di, one},
                 [=, D = D](Index row, Index d, const auto& sums) LAMBDA {
                   add_totals(won + (j + row) * D + d, COUNT(sums), [&](Index from, auto& some) LAMBDA {
                     UNROLL for (int n = 0; n < least(COUNT(some), COUNT(sums)); ++n) some[n] = sums[from + n];
@@ -79,7 +79,7 @@ class Competition {
   void compete(Index t, Index round, Index at) {
     const Index count = tile.samples;
     Vec* const x = tile.children(t);
-    product(count, J, Di, Matrix{x, Di, one}, Matrix{folded + at, Di, one}, Into{similarity, J});
+    product(tile.ahead, count, J, Di, Matrix{x, Di, one}, Matrix{folded + at, Di, one}, Into{similarity, J});
     for (Index j = 0; call.norm && j < J; ++j) {
       const bool same = call.shared && j > 0;
       if (!same) tile.form(t, call.shared ? round : j, Into{votes, D});
@@ -97,7 +97,7 @@ class Competition {
         rank(similarity + b * J, pull + b * J, tile.weight(t, b));
     }
     for (Index cell = 0; call.norm && cell < count * J; ++cell) pull[cell] *= gains[cell];
-    product(J, Di, count, Matrix{pull, one, J}, Matrix{x, one, Di}, Onto{pooled + at, Di});
+    product(tile.ahead, J, Di, count, Matrix{pull, one, J}, Matrix{x, one, Di}, Onto{pooled + at, Di});
   }
 
   // One hard winner, the first among equals.

@@ -1,43 +1,9 @@
-// Moving rows of memory into the lanes of vectors and back, and matrix products of such vectors.
+// Sums and matrix products of vectors, lane by lane.
 #pragma once
 
 #include <type_traits>
 
 #include "simd.h"
-
-// Lane l of to[e] becomes from[l * width + e], for the first `rows` rows. The other lanes become 0.
-INLINE void pack(Vec* to, const float* from, Index rows, Index width) {
-  if (rows < kLanes || width < 4) {
-    for (Index e = 0; e < width; ++e) to[e] = Vec{};
-    for (Index l = 0; l < least(rows, kLanes); ++l)
-      for (Index e = 0; e < width; ++e) to[e][l] = from[l * width + e];
-    return;
-  }
-  for (Index next = 0; next < width; next += 4) {
-    const Index e = least(next, width - 4);  // the last four may overlap those before
-    Vec v[4];
-    UNROLL for (int k = 0; k < 4; ++k) v[k] = load_quads(from + k * width + e, 4 * width);
-    transpose_quads(v);
-    UNROLL for (int k = 0; k < 4; ++k) to[e + k] = v[k];
-  }
-}
-
-// The inverse of `pack`.
-INLINE void unpack(float* to, const Vec* from, Index rows, Index width) {
-  if (rows < kLanes || width < 4) {
-    for (Index l = 0; l < least(rows, kLanes); ++l)
-      for (Index e = 0; e < width; ++e) to[l * width + e] = from[e][l];
-    return;
-  }
-  for (Index next = 0; next < width; next += 4) {
-    const Index e = least(next, width - 4);
-    Vec v[4] = {from[e], from[e + 1], from[e + 2], from[e + 3]};
-    transpose_quads(v);
-    UNROLL for (int k = 0; k < 4; ++k) {
-      UNROLL for (int q = 0; q < kQuads; ++q) store_quad(to + (4 * q + k) * width + e, quad_of(v[k], q));
-    }
-  }
-}
 
 INLINE void prefetch(const float* from, Index count) {
   for (Index at = 0; at < count; at += 16) {
@@ -45,6 +11,34 @@ INLINE void prefetch(const float* from, Index count) {
     asm volatile("");  // or GCC takes the loop to have no effect, and drops it
   }
 }
+
+// Rows that are wanted next. Asked for a few lines at a time between blocks of arithmetic, they arrive for free.
+class Wanted {
+ public:
+  void set(const float* first, Index rows, Index width, Index stride, Index lines_a_time) {
+    row_ = first, rows_ = rows, width_ = width, stride_ = stride, at_ = 0, lines_ = lines_a_time;
+  }
+
+  INLINE bool ask() {
+    if (rows_ == 0) return false;
+    for (Index line = 0; line < lines_; ++line) {
+      __builtin_prefetch(row_ + at_, 0, 2);
+      if ((at_ += 16) < width_) continue;
+      if (--rows_ == 0) break;
+      at_ = 0, row_ += stride_;
+    }
+    return true;
+  }
+
+ private:
+  const float* row_ = nullptr;
+  Index rows_ = 0, width_ = 0, stride_ = 0, at_ = 0, lines_ = 0;
+};
+
+struct Ahead {
+  Wanted gradient, matrix;
+  INLINE void ask() { gradient.ask() || matrix.ask(); }
+};
 
 INLINE void clear(Vec* to, Index count) {
   for (Index at = 0; at < count; ++at) to[at] = Vec{};
@@ -117,9 +111,9 @@ INLINE void product_block(Index m0, Index n0, Depth depth, A a, B b, Done& done)
 }
 
 template <int M, class Depth, class A, class B, class Done>
-INLINE void product_rows(Index m, Index columns, Depth depth, A a, B b, Done& done) {
+INLINE void product_rows(Ahead& ahead, Index m, Index columns, Depth depth, A a, B b, Done& done) {
   Index n = 0;
-  for (; n + 4 <= columns; n += 4) product_block<M, 4>(m, n, depth, a, b, done);
+  for (; n + 4 <= columns; n += 4) ahead.ask(), product_block<M, 4>(m, n, depth, a, b, done);
   if (columns - n == 3) product_block<M, 3>(m, n, depth, a, b, done);
   if (columns - n == 2) product_block<M, 2>(m, n, depth, a, b, done);
   if (columns - n == 1) product_block<M, 1>(m, n, depth, a, b, done);
@@ -127,12 +121,12 @@ INLINE void product_rows(Index m, Index columns, Depth depth, A a, B b, Done& do
 
 // Form sum over k of a(m, k) * b(n, k), lane by lane, and hand it over as done(m, n, a few sums from n on).
 template <class Depth, class A, class B, class Done>
-__attribute__((noinline)) void product(Index rows, Index columns, Depth depth, A a, B b, Done done) {
+__attribute__((noinline)) void product(Ahead& ahead, Index rows, Index columns, Depth depth, A a, B b, Done done) {
   Index m = 0;
   for (; m + kBlockRows <= rows && rows - m != kBlockRows + 1; m += kBlockRows)
-    product_rows<kBlockRows>(m, columns, depth, a, b, done);
-  for (; m + 2 <= rows; m += 2) product_rows<2>(m, columns, depth, a, b, done);
-  if (m < rows) product_rows<1>(m, columns, depth, a, b, done);
+    product_rows<kBlockRows>(ahead, m, columns, depth, a, b, done);
+  for (; m + 2 <= rows; m += 2) product_rows<2>(ahead, m, columns, depth, a, b, done);
+  if (m < rows) product_rows<1>(ahead, m, columns, depth, a, b, done);
 }
 
 // Two things to do with a product: put it in a matrix, or add it to one.

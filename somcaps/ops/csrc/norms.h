@@ -2,7 +2,7 @@
 #pragma once
 
 #include "curves.h"
-#include "lanes.h"
+#include "packing.h"
 #include "tasks.h"
 
 inline void normalize_rows(const Call& call, Index row, Vec* v, Vec* g, bool backward) {

@@ -32,6 +32,7 @@ constexpr int kQuads = kLanes / 4;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Mask __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef float Loose __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));  // at any address
 typedef float Quad __attribute__((vector_size(16)));
 
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
@@ -87,22 +88,40 @@ INLINE Quad quad_of(Vec all, int q) {
   return Quad{all[4 * q], all[4 * q + 1], all[4 * q + 2], all[4 * q + 3]};
 }
 
+// Lane l of the result is entry Pattern::source(l) of `a` and `b` laid end to end.
+template <class Pattern, int... Lane>
+INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::source(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Mask{Pattern::source(Lane)...});
+#endif
+}
+
+template <class Pattern>
+struct Shuffle {
+  static INLINE Vec of(Vec a, Vec b) { return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+};
+
 // Within each quad, pick the entries A, B, C and D from the four of `a` (0-3) and the four of `b` (4-7).
 template <int A, int B, int C, int D>
-struct Mix {
+struct Mix : Shuffle<Mix<A, B, C, D>> {
   static constexpr int source(int lane) {
     const int picks[] = {A, B, C, D};
     return lane / 4 * 4 + picks[lane % 4] % 4 + picks[lane % 4] / 4 * kLanes;
   }
-  template <int... Lane>
-  static INLINE Vec of(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, source(Lane)...);
-#else
-    return __builtin_shuffle(a, b, Mask{source(Lane)...});
-#endif
-  }
-  static INLINE Vec of(Vec a, Vec b) { return of(a, b, std::make_integer_sequence<int, kLanes>{}); }
+};
+
+// The even or the odd entries.
+template <int Odd>
+struct Unzip : Shuffle<Unzip<Odd>> {
+  static constexpr int source(int lane) { return 2 * lane + Odd; }
+};
+
+// The first or the second halves of `a` and `b`, taking turns.
+template <int Half>
+struct Zip : Shuffle<Zip<Half>> {
+  static constexpr int source(int lane) { return Half * kLanes / 2 + lane / 2 + lane % 2 * kLanes; }
 };
 
 // Transpose each of the 4 x 4 blocks that lie side by side in four vectors.

@@ -17,11 +17,12 @@ struct Blocking {
   Blocking(const Call& call, const Grid& grid) {
     const Index votes = call.parents * call.dim, batch = ceil_div(call.batch, grid.down);
     const Index matrix = votes * call.child_dim, share = ceil_div(grid.vectors, grid.across);
-    samples = least(batch, knob("BB", matrix > kCache ? 48 : 24));
-    // A few samples do little with a matrix, so it is read in longer runs.
-    vectors = least(share, knob("T", batch < 12 ? 4 : matrix > kCache / 4 && matrix <= 4 * kCache ? 1 : 2));
-    resident = knob("R", vectors * matrix <= 4 * kCache);
-    keep = knob("K", vectors * samples * votes <= 8 * kCache);
+    // Matrices that outgrow the cache are fetched for each block of samples, so those blocks are larger.
+    samples = ceil_div(batch, ceil_div(batch, matrix > kCache ? 32 : 20));
+    // Two vectors halve the sums across lanes, unless their matrices would push each other out.
+    vectors = least(share, matrix > kCache / 2 && matrix <= 4 * kCache ? 1 : 2);
+    resident = vectors * matrix <= 4 * kCache;
+    keep = vectors * samples * votes <= 8 * kCache;
   }
 };
 
@@ -50,7 +51,6 @@ class Step {
         dv(arena.take<Vec>(backward ? S * width + Di : 0)),
         dx(arena.take<Vec>(backward ? blocking.vectors * S * Di : 0)),
         dw(arena.take<Vec>(call.grad_w ? (hold ? J : 1) * blocking.vectors * D * Di : 0)),
-        earlier(arena.take<Vec>(Di)),
         peaks(arena.take<Vec>(S)),
         sums(arena.take<Vec>(S)) {}
 
@@ -87,6 +87,7 @@ class Step {
         const bool again = !keep && (grad_c || call.norm);
         for (Index j = 0; j < J; ++j) {
           if (again || call.grad_x) tile.load_matrix(j);
+          if (grad_w && (last || !hold)) tile.want(tile.ahead.gradient, grad_w, j);
           if (again) recall(j);
           if (grad_c) gather(grad_c, along_g, j);
           if (grad_w || call.grad_x)
@@ -122,7 +123,6 @@ class Step {
   Vec* const dv;
   Vec* const dx;
   Vec* const dw;
-  Vec* const earlier;
   Vec* const peaks;
   Vec* const sums;
 
@@ -196,14 +196,14 @@ class Step {
       }
     }
     for (Index t = 0; call.c && t < tile.vectors; ++t)
-      product(J, tile.samples, Di, Matrix{seen + t * Di, T * Di, one}, Matrix{tile.children(t), Di, one},
+      product(tile.ahead, J, tile.samples, Di, Matrix{seen + t * Di, T * Di, one}, Matrix{tile.children(t), Di, one},
               Into{a + cell(0, t), cell(1, 0)});
   }
 
   // Form W' g, (samples, Di).
   template <class Done>
   INLINE void pull_back(Index t, Index j, Done done) const {
-    product(tile.samples, Di, D, rows(call.grad_out, true, j), Matrix{tile.matrix(t, j), one, Di}, done);
+    product(tile.ahead, tile.samples, Di, D, rows(call.grad_out, true, j), Matrix{tile.matrix(t, j), one, Di}, done);
   }
 
   void recall(Index j) {
@@ -296,9 +296,9 @@ class Step {
         for (Index d = 0; d < D; ++d) out[d] += of_unit * (vote[d] * inverse);
       }
     }
-    const auto sum_up = [](bool first, Vec* to, Index rows, Index columns, Index depth, auto left, auto right) {
-      if (first) return product(rows, columns, depth, left, right, Into{to, columns});
-      product(rows, columns, depth, left, right, Onto{to, columns});
+    const auto sum_up = [this](bool first, Vec* to, Index rows, Index columns, Index depth, auto left, auto right) {
+      if (first) return product(tile.ahead, rows, columns, depth, left, right, Into{to, columns});
+      product(tile.ahead, rows, columns, depth, left, right, Onto{to, columns});
     };
     if (call.grad_x)
       sum_up(j == 0, dx + t * S * Di, samples, Di, D, Matrix{dv, D, one}, Matrix{tile.matrix(t, j), one, Di});
@@ -332,10 +332,10 @@ class Step {
       const Vec alpha = of_g[b];
       BY_FOUR for (Index e = 0; e < Di; ++e) spread[b * Di + e] = alpha * x[b * Di + e];
     }
-    if (through) product(1, Di, samples, Matrix{of_c, one, one}, Matrix{x, one, Di}, Into{pooled, Di});
+    if (through) product(tile.ahead, 1, Di, samples, Matrix{of_c, one, one}, Matrix{x, one, Di}, Into{pooled, Di});
     const auto g = rows(call.grad_out, true, j);
     const float* const c = through ? call.c + j * D : nullptr;
-    product(D, Di, samples, Matrix{g.data, one, g.down}, Matrix{spread, one, Di},
+    product(tile.ahead, D, Di, samples, Matrix{g.data, one, g.down}, Matrix{spread, one, Di},
             [=](Index d, Index e, const auto& sums) LAMBDA {
               UNROLL for (int k = 0; k < COUNT(sums); ++k) {
                 const Vec sum = c ? sums[k] + c[d] * pooled[e + k] : sums[k];
@@ -353,14 +353,8 @@ class Step {
   void store_grad_w(float* to, Index j, bool add) const {
     for (Index d = 0, row = j * D; d < D; ++d, ++row) {
       tile.look_ahead(to, row, J * D);
-      for (Index t = 0; t < tile.vectors; ++t) {
-        Vec* const sums = grad_matrix(t, j) + d * Di;
-        if (add) {
-          pack(earlier, to + tile.offset(row, t), tile.present(t), Di);
-          for (Index e = 0; e < Di; ++e) sums[e] += earlier[e];
-        }
-        unpack(to + tile.offset(row, t), sums, tile.present(t), Di);
-      }
+      for (Index t = 0; t < tile.vectors; ++t)
+        unpack(to + tile.offset(row, t), grad_matrix(t, j) + d * Di, tile.present(t), Di, add);
     }
   }
 };

@@ -14,8 +14,6 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-#include <cstdlib>
-inline Index knob(const char* name, Index fallback) { const char* s = getenv(name); return s ? atol(s) : fallback; }
 // Hands out aligned pieces of the caller's workspace. Without one, it only counts.
 class Arena {
  public:
@@ -104,7 +102,7 @@ struct Grid {
     }
     workers = across * down;
     // Cores are seldom equally fast. With a few tasks each, the faster ones take more.
-    if (workers > 1) across *= most(1, least(knob("SP", 4), vectors / across / 8));
+    if (workers > 1) across *= most(1, least(2, vectors / across / 8));
   }
 
   Index tasks() const { return across * down; }

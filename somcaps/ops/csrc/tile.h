@@ -5,6 +5,7 @@
 #pragma once
 
 #include "lanes.h"
+#include "packing.h"
 #include "tasks.h"
 
 // What a task may hold in a core's second-level cache, in vectors.
@@ -15,13 +16,14 @@ struct Tile {
   const Index Di, D, K;
   const Index max_vectors, max_samples;
   const bool resident;  // whether all K matrices stay packed, or each is packed again when it is needed
-  const Index ahead;    // how many rows make a few KB
+  const Index lead;    // how many rows make a few KB
   Vec* const w;         // (K or 1, vectors, D, Di)
   Vec* const x;         // (vectors, samples, Di)
   Vec* const weights;   // (vectors, samples); 0 in a lane past the last child
   Index first = 0, vectors = 0, sample = 0, samples = 0;
   Index packed = 0;  // how many resident matrices are ready
   Index blocks = 0;  // how many blocks of samples these children have seen
+  mutable Ahead ahead;
 
   Tile(const Call& call, Arena& arena, Index max_vectors, Index max_samples, bool resident)
       : call(call),
@@ -31,7 +33,7 @@ struct Tile {
         max_vectors(max_vectors),
         max_samples(max_samples),
         resident(resident),
-        ahead(ceil_div(knob("PF", 2048), max_vectors * Di * Index(sizeof(Vec)))),
+        lead(ceil_div(2048, max_vectors * Di * Index(sizeof(Vec)))),
         w(arena.take<Vec>((resident ? K : 1) * max_vectors * D * Di)),
         x(arena.take<Vec>(max_vectors * max_samples * Di)),
         weights(arena.take<Vec>(max_vectors * max_samples)) {}
@@ -47,7 +49,7 @@ struct Tile {
 
   // Rows lie far apart, where the processor does not look ahead by itself.
   void look_ahead(const float* rows, Index row, Index count) const {
-    if (row + ahead < count) prefetch(rows + offset(row + ahead, 0), least(vectors * kLanes, present(0)) * Di);
+    if (row + lead < count) prefetch(rows + offset(row + lead, 0), least(vectors * kLanes, present(0)) * Di);
   }
 
   void move_to(Index from, Index end) { first = from, vectors = least(max_vectors, end - from), packed = blocks = 0; }
@@ -60,6 +62,13 @@ struct Tile {
       for (Index t = 0; t < vectors; ++t) pack(matrix(t, k) + d * Di, call.w + offset(row, t), present(t), Di);
     }
     packed = k + 1;
+    if (k + 1 < K) want(ahead.matrix, call.w, k + 1);
+  }
+
+  // Have the products that follow fetch matrix k of `all`, the matrices or their gradient.
+  void want(Wanted& wanted, const float* all, Index k) const {
+    wanted.set(all + offset(k * D, 0), D, least(vectors * kLanes, present(0)) * Di, call.children * Di,
+               least(32, ceil_div(16 * kLanes, most(samples, 1))));
   }
 
   void load_samples(Index from, Index end) {
@@ -82,7 +91,7 @@ struct Tile {
   template <class Done>
   INLINE void form(Index t, Index k, Done done) const {
     const auto multiply = [&](auto size) {
-      product(samples, D, size, Matrix{children(t), size, one}, Matrix{matrix(t, k), size, one}, done);
+      product(ahead, samples, D, size, Matrix{children(t), size, one}, Matrix{matrix(t, k), size, one}, done);
     };
     // The usual size gains by a loop without a counter.
     Di == 8 ? multiply(Fixed<8>{}) : multiply(Di);
@@ -90,6 +99,6 @@ struct Tile {
 
   // Fold `count` parents (count, D) into matrix k: a similarity is then to[j] . x, for `to` (count, Di).
   void fold_in(Vec* to, Index t, Index k, const float* parents, Index count) const {
-    product(count, Di, D, Matrix{parents, D, one}, Matrix{matrix(t, k), one, Di}, Into{to, Di});
+    product(ahead, count, Di, D, Matrix{parents, D, one}, Matrix{matrix(t, k), one, Di}, Into{to, Di});
   }
 };
