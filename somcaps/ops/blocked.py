@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from somcaps._precision import no_autocast
 from somcaps.ops import modes
 from somcaps.ops.registration import Form, Operator
 
@@ -166,7 +167,14 @@ def squared_lengths_backward(grads: Grads, needs: Sequence[bool], x: Tensor, mat
 
 
 def _operator(name: str, signature: str, whole: Any, forward: Any, backward: Any) -> Operator:
-    return Operator(name, signature, 1, whole, {"torch": Form(forward, backward)})
+    def exact(kernel: Any) -> Any:
+        def run(*arguments: Any) -> Any:
+            with no_autocast(arguments[-1].device):
+                return kernel(*arguments)
+
+        return run
+
+    return Operator(name, signature, 1, whole, {"torch": Form(exact(forward), exact(backward))})
 
 
 SIMILARITY = _operator(

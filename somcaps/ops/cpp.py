@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from somcaps.ops import library
@@ -18,7 +17,7 @@ def obstacle(first: Tensor, *_: object) -> str | None:
     """Return why these kernels cannot serve, if they cannot."""
     if library.current is None:
         return library.missing
-    return None if first.device.type == "cpu" else f"the tensors are on {first.device.type}, not the CPU"
+    return None if first.is_cpu else f"the tensors are on {first.device.type}, not the CPU"
 
 
 def _run(kernel: str, arrays: dict[str, Array], **numbers: int) -> None:
@@ -28,11 +27,13 @@ def _run(kernel: str, arrays: dict[str, Array], **numbers: int) -> None:
 
 
 def _given(tensor: Tensor | None, *shape: int) -> Array:
-    return None if tensor is None else tensor.resolve_neg().contiguous(), shape
+    if tensor is not None and (tensor.is_neg() or not tensor.is_contiguous()):
+        tensor = tensor.resolve_neg().contiguous()
+    return tensor, shape
 
 
 def _new(*shape: int) -> tuple[Tensor, tuple[int, ...]]:
-    return torch.empty(shape, dtype=torch.float32, device="cpu"), shape
+    return library.empty(shape), shape
 
 
 def _factors(

@@ -80,8 +80,9 @@ def _obstacle(backend: str, operation: str, forced: bool, tensors: Sequence[Tens
     why = cpp.obstacle(first) if backend == "cpp" else triton_step.obstacle(*tensors[:2])  # type: ignore[arg-type]
     if why is not None:
         return why
+    device = first.device
     for tensor in tensors:
-        if tensor is not None and (tensor.dtype != torch.float32 or tensor.device != first.device):
+        if tensor is not None and (tensor.dtype != torch.float32 or tensor.device != device):
             return f"it takes float32 on one device, and got {tensor.dtype} on {tensor.device}"
     return modes.needs_plain_code(tensors)
 

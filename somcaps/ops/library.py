@@ -58,6 +58,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_openmp)
 
 
+def empty(shape: int | tuple[int, ...]) -> Tensor:
+    """Return an array for a kernel to write, whatever torch's default type and device are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
 def address(name: str, tensor: Tensor, shape: tuple[int, ...]) -> int:
     """Return where ``tensor`` starts, if a kernel may take it for a float32 array of this shape."""
     dense = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
@@ -93,7 +98,7 @@ class Library:
             if tensor is not None:
                 setattr(call, name, address(name, tensor, shape))
         # From torch's allocator, so that it shows in a profile, and a lack of memory is an exception.
-        workspace = torch.empty(self._kernels[kernel](call), dtype=torch.float32, device="cpu")
+        workspace = empty(self._kernels[kernel](call))
         call.workspace = workspace.data_ptr()
         self._kernels[kernel](call)
 

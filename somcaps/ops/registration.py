@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from somcaps._precision import no_autocast
-from somcaps.ops.modes import transforming, watched
+from somcaps.ops.modes import watched
 
 _LIBRARY = torch.library.Library("somcaps", "FRAGMENT")
 
@@ -165,7 +165,7 @@ def _spread(found: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | Non
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """Return False for the batched gradients of ``is_grads_batched`` and of a vectorised Jacobian."""
+    """Return False for the gradients of ``is_grads_batched``, ``vmap`` or a vectorised Jacobian."""
     try:
         tensor.data_ptr()
     except RuntimeError:
@@ -191,7 +191,7 @@ class _Eager(torch.autograd.Function):
         present = [grad for grad in grads if grad is not None]
         if not present:
             found: list[Tensor | None] = [None] * len(needs)
-        elif torch.is_grad_enabled() or transforming() or not all(map(_has_memory, present)):
+        elif torch.is_grad_enabled() or not all(map(_has_memory, present)):
             found = _spread(operator.by_reference(ctx, grads, needs), needs)
         else:
             grads[0] = present[0].new_zeros(ctx.shape) if grads[0] is None else grads[0]

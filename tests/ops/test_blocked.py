@@ -5,14 +5,15 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 from somcaps.ops import blocked
+from somcaps.ops.registration import Form
 from tests.contract.support import assert_near, loss_of
 
-SIZES = {"b": 2, "i": 7, "e": 3, "f": 3, "j": 4, "d": 5}
-# name: the einsum that it computes; a repeated argument is the last one.
+SIZES = {"b": 2, "i": 7, "e": 3, "j": 4, "d": 5}
+# name: the einsum that it computes, or whose squares it adds up.
 KERNELS = {
     "similarity": "ieb,jdie,jdb->ijb",
     "weighted_sum": "ijb,ieb,jdie->jdb",
-    "quadratic_form": "ijef,ieb,ifb->ijb",
+    "squared_lengths": "ieb,ijde->ijdb",
 }
 pytestmark = pytest.mark.parametrize("name", KERNELS)
 
@@ -22,45 +23,64 @@ def _small_blocks(request, monkeypatch):
     monkeypatch.setattr(blocked, "CPU_BLOCK", request.param)
 
 
+@pytest.fixture
+def ran(name, monkeypatch):
+    """The passes that went through the blocked kernels."""
+    calls, forms = [], getattr(blocked, name.upper()).forms
+
+    def noted(label, kernel):
+        return lambda *arguments: calls.append(label) or kernel(*arguments)
+
+    forward, backward, _ = forms["torch"]
+    monkeypatch.setitem(forms, "torch", Form(noted("forward", forward), noted("backward", backward)))
+    return calls
+
+
 def arguments(name, dtype=torch.float64):
-    terms = KERNELS[name].split("->")[0].split(",")[: 2 if name == "quadratic_form" else 3]
+    terms = KERNELS[name].split("->")[0].split(",")
     return [torch.randn([SIZES[axis] for axis in term], dtype=dtype, requires_grad=True) for term in terms]
 
 
 def plain(name, *tensors):
-    return torch.einsum(KERNELS[name], *(*tensors, tensors[-1])[:3])
+    found = torch.einsum(KERNELS[name], *tensors)
+    return found.square().sum(2) if name == "squared_lengths" else found
 
 
 def with_gradients(result, tensors):
     return result, torch.autograd.grad(loss_of(result), [x for x in tensors if x.requires_grad])
 
 
-def test_values_and_each_gradient_alone_and_together(name):
+def test_values_and_each_gradient_alone_and_together(name, ran):
     for only in (None, *range(len(arguments(name)))):
         tensors = [x.requires_grad_(only in (None, index)) for index, x in enumerate(arguments(name))]
         found = getattr(blocked, name)(*tensors)
         assert_near(with_gradients(found, tensors), with_gradients(plain(name, *tensors), tensors))
+        assert ran == ["forward", "backward"]
+        ran.clear()
 
 
-def test_the_backward_pass_keeps_only_the_inputs(name):
+def test_the_backward_pass_keeps_only_the_inputs(name, ran):
     tensors, saved = arguments(name), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
         getattr(blocked, name)(*tensors)
     assert saved == [x.shape for x in tensors]
+    assert ran == ["forward"]
 
 
-def test_first_and_second_derivatives(name):
+def test_first_and_second_derivatives(name, ran):
     assert gradcheck(getattr(blocked, name), arguments(name), fast_mode=True)
     assert gradgradcheck(getattr(blocked, name), arguments(name), fast_mode=True)
+    assert set(ran) == {"forward", "backward"}
 
 
-def test_forward_mode_derivatives(name):
+def test_forward_mode_derivatives_take_the_plain_code(name, ran):
     tensors, tangents = tuple(arguments(name)), tuple(arguments(name))
     expected = torch.func.jvp(lambda *xs: plain(name, *xs), tensors, tangents)
     assert_near(torch.func.jvp(getattr(blocked, name), tensors, tangents), expected)
+    assert ran == []
 
 
-def test_vmap_of_grad_over_each_argument(name):
+def test_vmap_of_grad_over_each_argument_takes_the_plain_code(name, ran):
     tensors = arguments(name)
     every = tuple(range(len(tensors)))
     for index in every:
@@ -73,11 +93,13 @@ def test_vmap_of_grad_over_each_argument(name):
             for f in (getattr(blocked, name), lambda *xs: plain(name, *xs))
         )
         assert_near(found, expected)
+    assert ran == []
 
 
-def test_a_backward_pass_under_autocast_stays_in_float32(name):
+def test_a_backward_pass_under_autocast_stays_in_float32(name, ran):
     tensors = arguments(name, torch.float32)
     result = getattr(blocked, name)(*tensors)
     with torch.autocast("cpu", torch.bfloat16):
         found = with_gradients(result, tensors)
     assert_near(found, with_gradients(plain(name, *tensors), tensors), 1e-4)
+    assert ran == ["forward", "backward"]

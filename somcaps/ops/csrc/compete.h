@@ -66,13 +66,15 @@ class Competition {
   Mask* const taken;
   Vec* const tallies;  // (3, J): pull, wins at any rank, wins at the first
 
-  // Call body(t, k, j, count, at) for each matrix k, which `count` parents from j on see, at `at` in `folded`.
+  // Call body(t, k, j, count, at) for each matrix k, which `count` parents from j on see, at `at` in
+  // `folded`.
   template <class Body>
   INLINE void each_matrix(Body body) {
     for (Index k = 0; k < tile.K; ++k) {
       tile.load_matrix(k);
       const Index j = call.shared ? 0 : k, round = call.shared ? k : 0;
-      for (Index t = 0; t < tile.vectors; ++t) body(t, k, j, call.shared ? J : 1, ((t * rounds + round) * J + j) * Di);
+      for (Index t = 0; t < tile.vectors; ++t)
+        body(t, k, j, call.shared ? J : 1, ((t * rounds + round) * J + j) * Di);
     }
   }
 
@@ -140,7 +142,8 @@ class Competition {
     Vec peak, sum;
     softmax(out, J, 1, 1, &peak, &sum);
     for (Index j = 0; j < J; ++j) {
-      const Vec win = (call.winners == kSoftmax ? out[j] : 2 * out[j] - 1) * weight, wins = win * float(call.ranks);
+      const Vec win = (call.winners == kSoftmax ? out[j] : 2 * out[j] - 1) * weight,
+                wins = win * float(call.ranks);
       out[j] = call.use_similarity ? wins * s[j] : win * thetas;
       tallies[j] += out[j], tallies[J + j] += wins, tallies[2 * J + j] += win;
     }
@@ -148,7 +151,8 @@ class Competition {
 };
 
 inline Index compete(const Call& call) {
-  const double each = double(call.children * call.child_dim * call.parents * (call.shared ? call.columns : 1));
+  const double each =
+      double(call.children * call.child_dim * call.parents * (call.shared ? call.columns : 1));
   const Grid grid(call, 3 * each * double(call.batch + call.dim));
   Arena arena(call.workspace), counter(nullptr);
   const Summed won(arena, call.out, call.parents * call.dim, grid.tasks());

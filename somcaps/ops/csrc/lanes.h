@@ -12,7 +12,8 @@ INLINE void prefetch(const float* from, Index count) {
   }
 }
 
-// Rows that are wanted next. Asked for a few lines at a time between blocks of arithmetic, they arrive for free.
+// Rows that are wanted next. Asked for a few lines at a time between blocks of arithmetic, they arrive for
+// free.
 class Wanted {
  public:
   void set(const float* first, Index rows, Index width, Index stride, Index lines_a_time) {
@@ -121,7 +122,8 @@ INLINE void product_rows(Ahead& ahead, Index m, Index columns, Depth depth, A a,
 
 // Form sum over k of a(m, k) * b(n, k), lane by lane, and hand it over as done(m, n, a few sums from n on).
 template <class Depth, class A, class B, class Done>
-__attribute__((noinline)) void product(Ahead& ahead, Index rows, Index columns, Depth depth, A a, B b, Done done) {
+__attribute__((noinline)) void product(Ahead& ahead, Index rows, Index columns, Depth depth, A a, B b,
+                                       Done done) {
   Index m = 0;
   for (; m + kBlockRows <= rows && rows - m != kBlockRows + 1; m += kBlockRows)
     product_rows<kBlockRows>(ahead, m, columns, depth, a, b, done);

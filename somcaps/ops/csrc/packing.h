@@ -31,7 +31,8 @@ INLINE void lanes_to_rows(Vec (&v)[Width]) {
 #if defined(__AVX512F__) && SOMCAPS_LANES == 16
 #define SOMCAPS_MASKS
 
-// With AVX-512, rows of up to 16 floats are padded to `Width` as they are read, and masks keep to those there are.
+// With AVX-512, rows of up to 16 floats are padded to `Width` as they are read, and masks keep to those there
+// are.
 template <int Width>
 struct Padded {
   static constexpr int kRows = kLanes / Width;  // in a vector
@@ -39,7 +40,9 @@ struct Padded {
 
   Padded(Index rows, Index width) : width(int(width)), step(int(kRows * width)), floats(int(rows * width)) {}
 
-  INLINE __mmask16 mask(int k) const { return __mmask16((1u << least(step, most(0, floats - k * step))) - 1); }
+  INLINE __mmask16 mask(int k) const {
+    return __mmask16((1u << least(step, most(0, floats - k * step))) - 1);
+  }
   INLINE int start(int k) const { return int(least(k * step, floats)); }
   INLINE __mmask16 used() const { return __mmask16(((1u << width) - 1) * (0xffffu / ((1u << Width) - 1))); }
 
@@ -64,7 +67,7 @@ struct Padded {
     UNROLL for (int e = 0; e < Width; ++e) v[e] = 2 * e < Width || e < width ? from[e] : Vec{};
     lanes_to_rows(v);
     if (floats == kLanes * Width) {
-      UNROLL for (int k = 0; k < Width; ++k) ((Loose*)to)[k] = add ? ((Loose*)to)[k] + v[k] : v[k];
+      UNROLL for (int k = 0; k < Width; ++k)((Loose*)to)[k] = add ? ((Loose*)to)[k] + v[k] : v[k];
       return;
     }
     // Every load comes before the stores, for which it would have to wait.

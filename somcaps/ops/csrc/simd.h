@@ -100,7 +100,9 @@ INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
 
 template <class Pattern>
 struct Shuffle {
-  static INLINE Vec of(Vec a, Vec b) { return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+  static INLINE Vec of(Vec a, Vec b) {
+    return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
+  }
 };
 
 // Within each quad, pick the entries A, B, C and D from the four of `a` (0-3) and the four of `b` (4-7).

@@ -80,7 +80,8 @@ class Step {
         tile.load_samples(b, samples.end);
         if (!need_g) clear(along_g, cells);
         folded ? compare_folded() : compare<true>();
-        for (Index t = 0; t < tile.vectors; ++t) couple(t), call.norm ? through_softmax<true>(t) : through_softmax<false>(t);
+        for (Index t = 0; t < tile.vectors; ++t)
+          couple(t), call.norm ? through_softmax<true>(t) : through_softmax<false>(t);
         if (grad_bias) add_lanes(grad_bias, along_g);
         if (call.norm) each_cell([&](Index at) { through_norm(at); });
         const bool first = b == samples.begin, last = b + tile.samples == samples.end;
@@ -196,14 +197,15 @@ class Step {
       }
     }
     for (Index t = 0; call.c && t < tile.vectors; ++t)
-      product(tile.ahead, J, tile.samples, Di, Matrix{seen + t * Di, T * Di, one}, Matrix{tile.children(t), Di, one},
-              Into{a + cell(0, t), cell(1, 0)});
+      product(tile.ahead, J, tile.samples, Di, Matrix{seen + t * Di, T * Di, one},
+              Matrix{tile.children(t), Di, one}, Into{a + cell(0, t), cell(1, 0)});
   }
 
   // Form W' g, (samples, Di).
   template <class Done>
   INLINE void pull_back(Index t, Index j, Done done) const {
-    product(tile.ahead, tile.samples, Di, D, rows(call.grad_out, true, j), Matrix{tile.matrix(t, j), one, Di}, done);
+    product(tile.ahead, tile.samples, Di, D, rows(call.grad_out, true, j), Matrix{tile.matrix(t, j), one, Di},
+            done);
   }
 
   void recall(Index j) {
@@ -254,7 +256,8 @@ class Step {
     const bool stretched = Normalized && !call.raw_sum, through = this->through;
     const Index count = tile.samples, J = this->J;
     const float* const grad_mass = call.grad_mass ? call.grad_mass + tile.sample * J : nullptr;
-    Vec *const a = this->a, *const along_g = this->along_g, *const means = sums, *const weights = &tile.weight(t, 0);
+    Vec *const a = this->a, *const along_g = this->along_g, *const means = sums,
+               *const weights = &tile.weight(t, 0);
     const auto by_coupling = [&](Index at, Index j, Index b) LAMBDA {
       const Vec product = stretched ? along_g[at] * stretches[at].gain : along_g[at];
       return grad_mass ? product + grad_mass[b * J + j] : product;
@@ -263,13 +266,16 @@ class Step {
     for (Index j = 0; j < J; ++j)
       for (Index b = 0, at = cell(j, t); b < count; ++b, ++at) means[b] += a[at] * by_coupling(at, j, b);
     for (Index b = 0; call.grad_weights && b < count; ++b)
-      unpack(call.grad_weights + (tile.sample + b) * call.children + tile.child(t), means + b, tile.present(t), 1);
+      unpack(call.grad_weights + (tile.sample + b) * call.children + tile.child(t), means + b,
+             tile.present(t), 1);
     for (Index j = 0; j < J; ++j)
       for (Index b = 0, at = cell(j, t); b < count; ++b, ++at) {
-        const Vec coupling = a[at] * weights[b], ds = through ? coupling * (by_coupling(at, j, b) - means[b]) : Vec{};
+        const Vec coupling = a[at] * weights[b],
+                  ds = through ? coupling * (by_coupling(at, j, b) - means[b]) : Vec{};
         if constexpr (Normalized) {  // the product of the unit vote with the gradient of the normalised one
           const Vec inverse = stretches[at].inverse;
-          along_c[at] = ds * (along_c[at] * inverse) + (stretched ? coupling * (along_g[at] * inverse) : Vec{});
+          along_c[at] =
+              ds * (along_c[at] * inverse) + (stretched ? coupling * (along_g[at] * inverse) : Vec{});
         }
         a[at] = coupling, along_g[at] = ds;
       }
@@ -296,7 +302,8 @@ class Step {
         for (Index d = 0; d < D; ++d) out[d] += of_unit * (vote[d] * inverse);
       }
     }
-    const auto sum_up = [this](bool first, Vec* to, Index rows, Index columns, Index depth, auto left, auto right) {
+    const auto sum_up = [this](bool first, Vec* to, Index rows, Index columns, Index depth, auto left,
+                               auto right) {
       if (first) return product(tile.ahead, rows, columns, depth, left, right, Into{to, columns});
       product(tile.ahead, rows, columns, depth, left, right, Onto{to, columns});
     };
@@ -332,7 +339,8 @@ class Step {
       const Vec alpha = of_g[b];
       BY_FOUR for (Index e = 0; e < Di; ++e) spread[b * Di + e] = alpha * x[b * Di + e];
     }
-    if (through) product(tile.ahead, 1, Di, samples, Matrix{of_c, one, one}, Matrix{x, one, Di}, Into{pooled, Di});
+    if (through)
+      product(tile.ahead, 1, Di, samples, Matrix{of_c, one, one}, Matrix{x, one, Di}, Into{pooled, Di});
     const auto g = rows(call.grad_out, true, j);
     const float* const c = through ? call.c + j * D : nullptr;
     product(tile.ahead, D, Di, samples, Matrix{g.data, one, g.down}, Matrix{spread, one, Di},
@@ -360,7 +368,8 @@ class Step {
 };
 
 inline Index soft_step(const Call& call, bool backward) {
-  const Index B = call.batch, J = call.parents, D = call.dim, matrices = J * D * call.children * call.child_dim;
+  const Index B = call.batch, J = call.parents, D = call.dim,
+              matrices = J * D * call.children * call.child_dim;
   const Grid grid(call, double(B + 4) * double(matrices));
   const Blocking blocking(call, grid);
   Arena arena(call.workspace), counter(nullptr);
@@ -369,10 +378,12 @@ inline Index soft_step(const Call& call, bool backward) {
   const Summed grad_w(arena, call.grad_w, matrices, grid.down);
   Step(call, counter, blocking, backward);
   if (call.workspace) {
-    ask_for_large_pages(call.grad_w, matrices), ask_for_large_pages(call.grad_x, B * call.children * call.child_dim);
+    ask_for_large_pages(call.grad_w, matrices),
+        ask_for_large_pages(call.grad_x, B * call.children * call.child_dim);
     run(call, grid.workers, grid.tasks(), [&](Index task, Index worker) {
       const Index across = task % grid.across, down = task / grid.across;
-      const Range vectors = share_of(grid.vectors, across, grid.across), samples = share_of(B, down, grid.down);
+      const Range vectors = share_of(grid.vectors, across, grid.across),
+                  samples = share_of(B, down, grid.down);
       Arena own(call.workspace, arena.used() + worker * counter.used());
       Step step(call, own, blocking, backward);
       if (!backward) return step.forward(vectors, samples, by_parent.copy(across), tally.copy(across));

@@ -16,7 +16,7 @@ struct Tile {
   const Index Di, D, K;
   const Index max_vectors, max_samples;
   const bool resident;  // whether all K matrices stay packed, or each is packed again when it is needed
-  const Index lead;    // how many rows make a few KB
+  const Index lead;     // how many rows make a few KB
   Vec* const w;         // (K or 1, vectors, D, Di)
   Vec* const x;         // (vectors, samples, Di)
   Vec* const weights;   // (vectors, samples); 0 in a lane past the last child
@@ -52,14 +52,17 @@ struct Tile {
     if (row + lead < count) prefetch(rows + offset(row + lead, 0), least(vectors * kLanes, present(0)) * Di);
   }
 
-  void move_to(Index from, Index end) { first = from, vectors = least(max_vectors, end - from), packed = blocks = 0; }
+  void move_to(Index from, Index end) {
+    first = from, vectors = least(max_vectors, end - from), packed = blocks = 0;
+  }
 
   // Make matrix k ready. The first pass after `move_to` must ask for them in order.
   void load_matrix(Index k) {
     if (resident && k < packed) return;
     for (Index d = 0, row = k * D; d < D; ++d, ++row) {
       look_ahead(call.w, row, K * D);
-      for (Index t = 0; t < vectors; ++t) pack(matrix(t, k) + d * Di, call.w + offset(row, t), present(t), Di);
+      for (Index t = 0; t < vectors; ++t)
+        pack(matrix(t, k) + d * Di, call.w + offset(row, t), present(t), Di);
     }
     packed = k + 1;
     if (k + 1 < K) want(ahead.matrix, call.w, k + 1);
