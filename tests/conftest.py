@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from somcaps.ops import library
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 
@@ -16,6 +18,11 @@ settings.load_profile("seeded")
 # Test tensors are tiny, and parallel workers or child processes would fight over the cores.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# CI sets the variable, so that a build that failed cannot pass as skipped tests.
+needs_cpp = pytest.mark.skipif(
+    library.current is None and os.environ.get("SOMCAPS_REQUIRE_KERNELS") != "1", reason=str(library.missing)
+)
 
 
 def pytest_addoption(parser):
@@ -38,6 +45,7 @@ def _isolated(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("SOMCAPS_OFFLINE", "1")
     monkeypatch.setenv("SOMCAPS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.delenv("SOMCAPS_DATA", raising=False)
+    monkeypatch.delenv("SOMCAPS_BACKEND", raising=False)
 
 
 def shared_path(name):

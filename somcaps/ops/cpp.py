@@ -14,9 +14,7 @@ _WINNERS = {"hard": 0, "softmax": 1, "tanh": 2}
 
 
 def obstacle(first: Tensor, *_: object) -> str | None:
-    """Return why these kernels cannot serve, if they cannot."""
-    if library.current is None:
-        return library.missing
+    """Return why these kernels, once loaded, cannot serve, if they cannot."""
     return None if first.is_cpu else f"the tensors are on {first.device.type}, not the CPU"
 
 

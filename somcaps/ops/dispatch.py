@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from somcaps._checks import check_choice
-from somcaps.ops import cpp, modes, triton_step
+from somcaps.ops import cpp, library, modes, triton_step
 
 Backend = Literal["auto", "triton", "cpp", "torch", "reference"]
 REQUESTS: tuple[Backend, ...] = get_args(Backend)
@@ -71,6 +71,8 @@ def requested(backend: str) -> str:
 def _obstacle(backend: str, operation: str, forced: bool, tensors: Sequence[Tensor | None]) -> str | None:
     """Return why a compiled back end cannot serve, if it cannot."""
     first = tensors[0]
+    if backend == "cpp" and library.current is None:
+        return library.missing
     if first is None or operation not in _KERNELS[backend]:
         return f"it has no kernel for {operation}"
     if backend == "triton" and not forced:

@@ -12,6 +12,8 @@ from somcaps import CapsuleLayer, ReducedVotes, SharedVotes
 # All different, so that a swapped axis cannot pass.
 CHILDREN, CHILD_DIM, PARENTS, DIM, M = 5, 3, 4, 6, 2
 BATCH = 7
+# The back-end axis. "auto" is the C++ kernels wherever they serve. Triton has tests/ops/test_triton.py.
+PATHS = {"fused": "auto", "blocked": "torch", "formed": "reference"}
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,14 @@ class Case:
     masked: bool = False
     #: "reduced" or "shared" for a router, which `make` puts in a CapsuleLayer.
     votes: str | None = None
-    fused: bool = True
+    #: A value of `PATHS`.
+    backend: str = "auto"
     #: The one case of its line that the slowest checks run on.
     first: bool = True
+
+    @property
+    def fused(self):
+        return self.backend != "reference"
 
     def build(self, device, dtype=None, **sizes):
         return self.make(device=device, dtype=dtype, **sizes)
@@ -44,27 +51,28 @@ def router(path, *, label=None, **options):
     """Return the cases of a `Router`. ``label`` tells apart two lines of one class."""
     cls = pkgutil.resolve_name(path)
 
-    def make(votes, fused, *, children=CHILDREN, parents=PARENTS, dim=DIM, **factory):
+    def make(votes, backend, *, children=CHILDREN, parents=PARENTS, dim=DIM, **factory):
         kind, columns = (SharedVotes, M) if votes == "shared" else (ReducedVotes, parents)
         return CapsuleLayer(
             kind(children, CHILD_DIM, columns, dim, **factory),
             cls(parents, dim, **options, **factory),
-            fused=fused,
+            fused=backend != "reference",
+            backend=backend,
         )
 
     return [
         Case(
-            f"{_name(cls, label)}-{votes}-{'fused' if fused else 'formed'}",
+            f"{_name(cls, label)}-{votes}-{name}",
             cls,
-            partial(make, votes, fused),
+            partial(make, votes, backend),
             lambda batch: torch.randn(batch, CHILDREN, CHILD_DIM),
             masked=True,
             votes=votes,
-            fused=fused,
-            first=fused and votes == "reduced",
+            backend=backend,
+            first=backend == "auto" and votes == "reduced",
         )
         for votes in (("reduced", "shared") if cls.takes_shared_votes else ("reduced",))
-        for fused in (True, False)
+        for name, backend in PATHS.items()
     ]
 
 

@@ -3,8 +3,8 @@
     *router("dotted.path.Class", **options),
     *module("dotted.path.Class", *args, example=(shape of one sample), **options),
 
-`router` builds ``Class(num_parents, dim, **options)`` behind each kind of votes that it takes, on both
-paths. `module` takes anything else; see its docstring in cases.py. A class may have several lines.
+`router` builds ``Class(num_parents, dim, **options)`` behind each kind of votes that it takes, on each
+back end. `module` takes anything else; see its docstring in cases.py. A class may have several lines.
 """
 
 import torch

@@ -1,0 +1,71 @@
+"""Whole modules that format 1 pickled, and subclasses written for its classes.
+
+fixtures/format-1/modules.pt holds `test_fixtures.layers`, layers with other options, a loss and a net.
+module_outputs.pt has inputs, and what the release made of them.
+"""
+
+import pkgutil
+
+import pytest
+import torch
+
+import somcaps as sc
+from somcaps.models import conv_capsnet
+from tests.contract.support import assert_near, step
+from tests.test_fixtures import FOLDER, outputs
+from tests.training.support import read
+
+
+@pytest.fixture
+def modules():
+    path = FOLDER / "modules.pt"
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    assert all(name.startswith(("somcaps.", "torch.nn.modules.", "functools.partial")) for name in names)
+    with torch.serialization.safe_globals([(pkgutil.resolve_name(name), name) for name in names]):
+        return torch.load(path, weights_only=True)
+
+
+@pytest.fixture
+def stored():
+    return read(FOLDER / "module_outputs.pt")
+
+
+def test_pickled_layers_give_the_stored_outputs(modules):
+    stored = read(FOLDER / "outputs.pt")
+    assert_near(outputs(modules["layers"], stored["patches"]), stored["layers"], 1e-4)
+
+
+def test_pickled_layers_keep_their_options_and_train_as_they_did(modules, stored):
+    found = {name: list(layer(stored["children"])) for name, layer in modules["tuned"].items()}
+    assert_near(found, {name: list(each) for name, each in stored["tuned"].items()}, 1e-4)
+    assert_near(modules["tuned"]["som"].routing.parents, stored["map"], 1e-4)
+    assert_near(modules["loss"](found["vmf"][0], torch.arange(3)), stored["loss"], 1e-4)
+
+
+def test_a_pickled_net_and_its_state_dict_predict_as_they_did(modules, stored):
+    assert_near(modules["net"](stored["images"]).scores, stored["net"], 1e-4)
+    net = conv_capsnet((1, 12, 12), 3, routing="em", stages=((4,),), num_types=2, dim=4).eval()
+    net.load_state_dict(stored["em_net"])
+    assert_near(net(stored["images"]).scores, stored["net"], 1e-4)
+
+
+def test_pickled_layers_check_new_values_and_take_a_back_end(modules, stored):
+    layer = modules["tuned"]["som"]
+    with pytest.raises(ValueError, match="lr must be"):
+        layer.routing.lr = -1
+    layer.backend = "reference"
+    assert sc.explain(layer, stored["children"]).backends == {"reference"}
+
+
+@pytest.mark.parametrize("rule", [sc.DynamicRouting, sc.KMeansRouting, sc.VMFRouting])
+def test_a_subclass_that_overrides_assign_still_decides_the_couplings(rule):
+    class FirstParentOnly(rule):
+        def assign(self, votes):
+            return super().assign(votes) * (torch.arange(3) == 0)
+
+    layer, x = sc.CapsuleLayer(sc.ReducedVotes(9, 4, 3, 5), FirstParentOnly(3, 5)), torch.randn(2, 9, 4)
+    found = step(layer, (x,))
+    assert found["outputs"][1][:, 0].all()
+    assert not found["outputs"][1][:, 1:].any()
+    layer.fused = False
+    assert_near(found, step(layer, (x,)), 1e-4)
