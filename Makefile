@@ -2,8 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+KERNELS := $(wildcard somcaps/ops/csrc/*)
+# Installing compiles the kernels, so a change to them installs again.
+INPUTS := pyproject.toml constraints.txt hatch_build.py somcaps/ops/toolchain.py $(KERNELS)
 
-.PHONY: train test lint package integrations
+.PHONY: train test lint sanitize package integrations triton
 
 train: .venv/.base
 	$(BIN)/python -m somcaps train $(ARGS)
@@ -15,6 +18,11 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+# Needs GCC and Linux.
+sanitize: .venv/.base
+	$(BIN)/python -m tests.ops.sanitize
 
 package: .venv/.dev
 	bash .ci/check-package
@@ -22,17 +30,20 @@ package: .venv/.dev
 # With Lightning and transformers installed, `make test` also runs the examples that use them.
 integrations: .venv/.integrations
 
+# With Triton installed, it also interprets and compiles the GPU kernels.
+triton: .venv/.triton
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.base: $(INPUTS) | $(BIN)/python
 	$(INSTALL) -e .
 	touch $@
 
-.venv/.test .venv/.integrations: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.test .venv/.integrations .venv/.triton: .venv/.%: $(INPUTS) | $(BIN)/python
 	$(INSTALL) -e ".[$*]"
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.dev: $(INPUTS) | $(BIN)/python
 	$(INSTALL) -e ".[dev,plot]"
 	touch $@

@@ -2,11 +2,12 @@
 
     python -m benchmarks.speed [--device cuda] [--only main options ...]
 
-Each section is one interleaved run, in float32. `python -m benchmarks.speed_report` turns the results
-into the tables and the chart of docs/speed.md.
+Layers that are compared take turns in one run, in float32. `python -m benchmarks.speed_report` turns the
+results into the tables and the chart of docs/speed.md.
 """
 
 import argparse
+import importlib.util
 import json
 from collections.abc import Callable
 from functools import partial
@@ -20,12 +21,15 @@ from benchmarks._measure import RESULTS, Step, interleaved_ms, machine, peak_mb,
 from somcaps import (
     CapsuleLayer,
     DynamicRouting,
+    KMeansRouting,
     PerSampleSOMRouting,
     ReducedVotes,
+    SelfAttentionRouting,
     SharedVotes,
     SOMRouting,
     squash,
 )
+from somcaps.ops import library
 
 
 class Size(NamedTuple):
@@ -71,16 +75,42 @@ def layer(
     *,
     m: int = 0,
     fused: bool = True,
+    backend: Any = "auto",
     **options: Any,
 ) -> nn.Module:
     votes = (SharedVotes if m else ReducedVotes)(size.children, size.child_dim, m or size.parents, size.dim)
-    return CapsuleLayer(votes, router(size.parents, size.dim, **options), fused=fused)
+    return CapsuleLayer(votes, router(size.parents, size.dim, **options), fused=fused, backend=backend)
 
 
 def compiled(size: Size, **options: Any) -> nn.Module:
     module = layer(size, **options)
     module.compile(fullgraph=True, dynamic=False)
     return module
+
+
+class OnInstructionSet(nn.Module):
+    """A per-sample SOM layer that takes the kernels of one instruction set."""
+
+    def __init__(self, size: Size, name: str) -> None:
+        super().__init__()
+        self.layer, self.kernels = layer(size, PerSampleSOMRouting), library.Library(name)
+
+    def forward(self, children: Tensor) -> Tensor:
+        library.current = self.kernels
+        return self.layer(children).scores
+
+
+class Sgemm(nn.Module):
+    """Products of square matrices, which show how fast the machine multiplies. Eval is one of them."""
+
+    SIDE = 1024
+
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.left, self.right = (nn.Parameter(torch.randn(self.SIDE, self.SIDE)) for _ in range(2))
+
+    def forward(self, children: Tensor) -> Tensor:
+        return (self.left @ self.right)[0, 0] + children[0, 0, 0]
 
 
 Build = Callable[[Size], nn.Module]
@@ -122,8 +152,37 @@ def at(size: Size, builds: dict[str, Build]) -> dict[str, tuple[Build, Size]]:
     return {name: (build, size) for name, build in builds.items()}
 
 
-def sections() -> dict[str, tuple[int, dict[str, tuple[Build, Size]]]]:
-    """Return the rounds and the contestants of each section."""
+# Batch, children, child_dim, parents and dim: sizes that are no multiple of a vector, many parents,
+# wide children, few children and few samples.
+SWEEP = [
+    Size(1024, 72, 8, 16, 8),
+    Size(127, 1151, 7, 11, 15),
+    Size(99, 577, 13, 9, 17),
+    Size(37, 1001, 7, 13, 11),
+    Size(128, 576, 16, 10, 16),
+    Size(32, 288, 8, 100, 16),
+    Size(50, 100, 5, 333, 7),
+    Size(64, 32, 8, 1000, 8),
+    Size(32, 72, 8, 1000, 16),
+    Size(16, 128, 16, 1000, 16),
+    Size(1024, 10, 16, 30, 16),
+    Size(4, 1152, 8, 100, 16),
+]
+WIDE = [Size(32, 144, width, 10, width) for width in (16, 32, 64, 128)]
+
+Contestants = dict[str, tuple[Build, Size]]
+
+
+def across(sizes: list[Size], builds: dict[str, Build]) -> list[Contestants]:
+    """Return one interleaved run for each size."""
+    return [
+        {f"{name}: {', '.join(map(str, size))}": (build, size) for name, build in builds.items()}
+        for size in sizes
+    ]
+
+
+def sections(device: torch.device) -> dict[str, tuple[int, list[Contestants]]]:
+    """Return the rounds of each section, and the contestants of each of its interleaved runs."""
     per_sample = partial(layer, router=PerSampleSOMRouting)
     core: dict[str, Build] = {
         "nn.Linear": linear,
@@ -134,8 +193,25 @@ def sections() -> dict[str, tuple[int, dict[str, tuple[Build, Size]]]]:
     main = core | {
         "SOM, stored votes": partial(layer, fused=False),
         "DynamicRouting": partial(layer, router=DynamicRouting),
-        "DynamicRouting, 2 iterations": partial(layer, router=DynamicRouting, iterations=2),
         "DynamicRouting, detach": partial(layer, router=DynamicRouting, detach=True),
+        "KMeansRouting": partial(layer, router=KMeansRouting),
+        "SelfAttentionRouting": partial(layer, router=SelfAttentionRouting),
+    }
+    few = core | {"DynamicRouting": main["DynamicRouting"]}
+    backends: dict[str, Build] = {"tight dynamic": TightDynamic}
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        backends["triton"] = partial(per_sample, backend="triton")
+    if device.type == "cpu" and library.current is not None:
+        backends |= {
+            f"cpp, {name}": partial(OnInstructionSet, name=name) for name in library.instruction_sets()
+        }
+    backends |= {name: partial(per_sample, backend=name) for name in ("torch", "reference")} | {
+        "sgemm": Sgemm
+    }
+    wide: dict[str, Build] = {
+        f"{name}{note}": partial(layer, router=router, **options)
+        for name, router in (("per-sample SOM", PerSampleSOMRouting), ("KMeansRouting", KMeansRouting))
+        for note, options in (("", {}), (", stored votes", {"fused": False}))
     }
     options: list[dict[str, Any]] = [
         {"iterations": 3},
@@ -173,16 +249,20 @@ def sections() -> dict[str, tuple[int, dict[str, tuple[Build, Size]]]]:
     }
     large: dict[str, Build] = {"SOM": layer, "per-sample SOM": per_sample}
     return {
-        "main": (11, at(Size(), main | peer())),
-        "options": (7, at(Size(), {"defaults": layer} | named)),
-        "compiled": (11, at(Size(), inductor)),
-        "small": (101, at(Size(64, 64, 8, 10, 8), main)),
-        "large": (3, at(Size(512, 4608, 8, 10, 32), large)),
-        "scaling": (5, scaling),
+        "main": (11, [at(Size(), main | peer())]),
+        "small": (201, [at(Size(64, 64, 8, 10, 8), few)]),
+        "single": (101, [at(Size(batch=1), few)]),
+        "sweep": (5, across(SWEEP, {name: core[name] for name in ("tight dynamic", "per-sample SOM")})),
+        "backends": (7, [at(Size(), backends)]),
+        "wide": (5, across(WIDE, wide)),
+        "options": (5, [at(Size(), {"defaults": layer} | named)]),
+        "compiled": (11, [at(Size(), inductor)]),
+        "large": (3, [at(Size(512, 4608, 8, 10, 32), large)]),
+        "scaling": (5, [scaling]),
     }
 
 
-def measure(rounds: int, contestants: dict[str, tuple[Build, Size]], device: torch.device) -> dict[str, Any]:
+def measure(rounds: int, contestants: Contestants, device: torch.device) -> dict[str, Any]:
     """Return the size, the times and the training step's peak memory of each contestant."""
     pairs = {name: steps(build, size, device) for name, (build, size) in contestants.items()}
     train = interleaved_ms({name: pair[0] for name, pair in pairs.items()}, device, rounds)
@@ -199,23 +279,26 @@ def measure(rounds: int, contestants: dict[str, tuple[Build, Size]], device: tor
 
 
 def main() -> None:
-    available = sections()
+    names = list(sections(torch.device("meta")))
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", nargs="+", choices=available, default=list(available))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--out", type=Path, help="default: benchmarks/results/speed-DEVICE.json")
     args = parser.parse_args()
     out = args.out or RESULTS / f"speed-{args.device.type}.json"
     results = json.loads(out.read_text()) if out.exists() else {}
+    available, kernels = sections(args.device), library.current
     for section in args.only:
-        rows = measure(*available[section], args.device)
-        results[section] = {"machine": machine(args.device), "rounds": available[section][0], "rows": rows}
+        rounds, runs = available[section]
+        rows = {name: row for run in runs for name, row in measure(rounds, run, args.device).items()}
+        library.current = kernels
+        results[section] = {"machine": machine(args.device), "rounds": rounds, "rows": rows}
         save(out, results)
-        print(f"\n{section:44}  train ms   eval ms   peak MB")
+        print(f"\n{section:60}  train ms   eval ms   peak MB")
         for name, row in rows.items():
-            print(f"{name:44}{row['train_ms']:10.2f}{row['eval_ms']:10.2f}{row['peak_mb']:10.1f}")
+            print(f"{name:60}{row['train_ms']:10.2f}{row['eval_ms']:10.2f}{row['peak_mb']:10.1f}")
 
 
 if __name__ == "__main__":
