@@ -1,14 +1,18 @@
 """Write the tables and the chart of docs/speed.md from benchmarks/results/speed-cpu.json."""
 
 import json
+import math
 from typing import Any
 
 import matplotlib.pyplot as plt
 
 from benchmarks._measure import IMAGES, RESULTS, ROOT, replace_block, table
+from benchmarks.speed import Sgemm, Size
 
 Rows = dict[str, dict[str, Any]]
 BASELINE = "tight dynamic"
+# Products of the votes' size in a compiled per-sample training step: 1 + 1 forward, and 3 + 2 backward.
+PRODUCTS = 7
 
 
 def figures(row: dict[str, Any]) -> list[str]:
@@ -38,11 +42,39 @@ def scaling_table(rows: Rows) -> str:
     return table(["multiple of the base size's", "training time", "eval time", "peak memory"], body)
 
 
+def pairs_table(rows: Rows) -> str:
+    """Return a line for each two rows, a size's first and second contestant."""
+    names, body = list(rows), []
+    for first, second in zip(names[::2], names[1::2], strict=True):
+        ours, other = (second, first) if first.startswith(BASELINE) else (first, second)
+        layer, size = ours.split(": ")
+        ratios = [f"{rows[other][key] / rows[ours][key]:.1f}" for key in ("train_ms", "eval_ms", "peak_mb")]
+        times = [figures(rows[name])[0] for name in (other, ours)]
+        body.append([size if first.startswith(BASELINE) else f"{size}, {layer}", *times, *ratios])
+    against = "baseline" if names[0].startswith(BASELINE) else "stored votes"
+    header = ["B, I, Di, J, D", f"{against}, ms", "somcaps, ms", "training speed-up", "eval speed-up"]
+    return table([*header, "times less memory"], body)
+
+
+def backends_table(rows: Rows) -> str:
+    """Return each back end's figures and, for the kernels, their share of the rate of a matrix product."""
+    rate = 2 * Sgemm.SIDE**3 / rows["sgemm"]["eval_ms"]
+    votes = 2 * math.prod(Size())  # the operations that form the votes once
+    body = []
+    for name, row in rows.items():
+        if name not in (BASELINE, "sgemm"):
+            gains = [f"{rows[BASELINE][key] / row[key]:.1f}" for key in ("train_ms", "eval_ms")]
+            share = f"{PRODUCTS * votes / row['train_ms'] / rate:.0%}" if name.startswith("cpp") else ""
+            body.append([name, *figures(row), *gains, share])
+    header = ["", "training step, ms", "eval, ms", "peak, MB", "training speed-up", "eval speed-up"]
+    return table([*header, f"share of sgemm's {rate / 1e6:.0f} GFLOP/s"], body)
+
+
 def chart(rows: Rows) -> None:
     names = sorted(rows, key=lambda name: -rows[name]["train_ms"])
-    colours = ["tab:blue" if "SOM" in name or name.startswith("Dynamic") else "darkgrey" for name in names]
+    colours = ["tab:blue" if "SOM" in name or "Routing" in name else "darkgrey" for name in names]
     titles = {"train_ms": "forward + backward, ms", "eval_ms": "eval, ms", "peak_mb": "peak memory, MB"}
-    figure, axes = plt.subplots(1, 3, figsize=(10, 3.2), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
     for column, (axis, (key, title)) in enumerate(zip(axes, titles.items(), strict=True)):
         bars = axis.barh(names, [rows[name][key] for name in names], color=colours)
         axis.bar_label(bars, [figures(rows[name])[column] for name in names], padding=2, fontsize=8)
@@ -57,7 +89,13 @@ def main() -> None:
     results = json.loads((RESULTS / "speed-cpu.json").read_text())
     for name, section in results.items():
         rows = section["rows"]
-        text = scaling_table(rows) if name == "scaling" else section_table(rows, code=name == "options")
+        special = {
+            "scaling": scaling_table,
+            "sweep": pairs_table,
+            "wide": pairs_table,
+            "backends": backends_table,
+        }
+        text = special[name](rows) if name in special else section_table(rows, code=name == "options")
         replace_block(ROOT / "docs" / "speed.md", name, text)
     chart(results["main"]["rows"])
 

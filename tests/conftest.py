@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from somcaps.ops import library
+from somcaps.ops import dispatch, library
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -46,6 +46,8 @@ def _isolated(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("SOMCAPS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.delenv("SOMCAPS_DATA", raising=False)
     monkeypatch.delenv("SOMCAPS_BACKEND", raising=False)
+    # Batches as small as the tests' would have their votes formed, and prove nothing of the vote-free path.
+    monkeypatch.setattr(dispatch, "FEWEST_SAMPLES", 0)
 
 
 def shared_path(name):

@@ -53,7 +53,7 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
     Examples:
         >>> from somcaps import DynamicRouting, ReducedVotes
         >>> layer = CapsuleLayer(ReducedVotes(32, 8, 10, 16), DynamicRouting(10, 16)).double()
-        >>> explain(layer, torch.randn(4, 32, 8).double()).backends
+        >>> explain(layer, torch.randn(64, 32, 8).double()).backends
         {'torch'}
     """
     if not isinstance(model, nn.Module):

@@ -28,7 +28,10 @@ _FOLDED = ("sum", "total_similarity", "compete", "map_similarity", "pooled_sum")
 
 # A vote-free step multiplies about three times as much as one on formed votes, and saves their trips
 # through memory. Past these sizes of a child, that no longer pays.
-WIDEST_CHILD = {"triton": 64, "cpp": 64, "torch": 16}
+WIDEST_CHILD = {"triton": 64, "cpp": 32, "torch": 16}
+# PyTorch's products go over the matrices many times, which pays only with this many samples for each entry
+# of a child. With fewer, the votes are little larger than the matrices.
+FEWEST_SAMPLES = 4
 
 
 class Choice(NamedTuple):
@@ -89,15 +92,18 @@ def _obstacle(backend: str, operation: str, forced: bool, tensors: Sequence[Tens
     return modes.needs_plain_code(tensors)
 
 
-def _too_wide(backend: str, operation: str, weight: Tensor) -> str | None:
+def _unprofitable(backend: str, operation: str, children: Tensor, weight: Tensor) -> str | None:
     """Return why forming the votes is cheaper, if it is."""
     _, dim, _, child_dim = weight.shape
-    if operation in _FOLDED or child_dim <= WIDEST_CHILD[backend]:
+    if operation in _FOLDED:
         return None
     # PyTorch's products hold a child for each vote, so they still pay where the votes are far wider.
-    if backend == "torch" and 2 * child_dim <= dim:
-        return None
-    return f"children of size {child_dim} are cheaper to multiply once, into formed votes"
+    if child_dim > WIDEST_CHILD[backend] and not (backend == "torch" and 2 * child_dim <= dim):
+        return f"children of size {child_dim} are cheaper to multiply once, into formed votes"
+    # An exported program serves every batch size.
+    if backend == "torch" and not modes.exporting() and children.shape[0] < FEWEST_SAMPLES * child_dim:
+        return "the batch is so small that forming its votes is cheaper"
+    return None
 
 
 def _empty(tensors: Sequence[Tensor | None]) -> bool:
@@ -130,11 +136,11 @@ def choose(operation: str, request: str, tensors: Sequence[Tensor | None], forme
                 f"{operation}: {why}. With 'auto', the best that can is taken."
             )
         if why is None:
-            weight = tensors[1]
+            children, weight = tensors[:2]
             if backend in _KERNELS and _empty(tensors):
                 why = "there are no votes"
-            elif not forced and weight is not None:
-                why = _too_wide(backend, operation, weight)
+            elif not forced and children is not None and weight is not None:
+                why = _unprofitable(backend, operation, children, weight)
         if why is None:
             break
         passed[backend] = why

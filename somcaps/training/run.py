@@ -110,7 +110,7 @@ def resume(run: Run, data: str | None, out: Path, device: torch.device) -> None:
 
 def _backends(run: Run, device: torch.device) -> list[str]:
     """Say which back end routes, and why the compiled one does not if it could have."""
-    images = torch.zeros(2, *run.image_shape, device=device)
+    images = torch.zeros(run.recipe.batch_size, *run.image_shape, device=device)
     choices = [
         each for found in somcaps.explain(run.model.to(device), images).layers.values() for each in found
     ]

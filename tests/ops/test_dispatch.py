@@ -133,6 +133,13 @@ def test_wide_children_are_multiplied_once(router, dtype):
     assert "size 128" in why_not("torch", model, x)
 
 
+def test_pytorch_forms_the_votes_of_a_small_batch(monkeypatch):
+    monkeypatch.undo()
+    model = layer(dtype=torch.float64)
+    assert "so small" in why_not("torch", model, X.double())
+    assert sc.explain(model, X.double().repeat(8, 1, 1)).backends == {"torch"}
+
+
 def test_a_gpu_takes_the_usual_layer_in_one_block():
     blocks = {kind: len(blocked.cut(1152, 128 * 10 * 8, torch.device(kind))) for kind in ("cuda", "cpu")}
     assert blocks["cuda"] == 1 < blocks["cpu"]
