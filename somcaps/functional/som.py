@@ -62,6 +62,11 @@ def rank_weights(masks: Sequence[Tensor], thetas: Sequence[float]) -> Tensor:
     return plain.neighbourhood(masks, thetas)
 
 
+def divisor(total: Tensor) -> Tensor:
+    """Return a total to divide by, with 1 in place of 0. Weighted votes can number less than 1."""
+    return total + (total == 0)
+
+
 def win_ratio(wins: Tensor, num_votes: Tensor) -> Tensor:
     """Return the softmax, over parents, of each parent's share of the votes.
 
@@ -69,7 +74,7 @@ def win_ratio(wins: Tensor, num_votes: Tensor) -> Tensor:
         wins: Votes won, shape ``(..., parents)``.
         num_votes: Votes cast, broadcastable to ``wins``. It may be zero.
     """
-    return (wins / num_votes.clamp_min(1)).softmax(-1)
+    return (wins / divisor(num_votes)).softmax(-1)
 
 
 def som_update(
@@ -98,7 +103,7 @@ def som_update(
         iterations: How many steps the caller takes in all.
         ratio: A factor for each parent, from :func:`win_ratio`.
     """
-    rate = lr / num_votes.clamp_min(1)
+    rate = lr / divisor(num_votes)
     rate = (rate if ratio is None else rate * ratio).unsqueeze(-1)
     if radical:
         return (parents * (iterations - 1) + rate * won) / iterations

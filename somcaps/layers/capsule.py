@@ -1,7 +1,7 @@
 """A vote layer and a router, joined so that the votes need not be formed."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,12 @@ from torch.nn.modules import module as torch_module
 from somcaps._checks import check_choice, check_flag, check_floats, check_mask, check_shape
 from somcaps._options import Configured, Option
 from somcaps._precision import no_autocast
+from somcaps.layers.tied import TypedVoteLayer
 from somcaps.layers.voting import VoteLayer
 from somcaps.ops.dispatch import REQUESTS, Backend, choose
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing.base import Router
+from somcaps.routing.weighting import spare_weightless
 from somcaps.votes import FactoredVotes, StoredVotes, Votes
 from somcaps.votes.base import repeat_mask, zero_absent
 
@@ -57,6 +59,18 @@ def _per_child(name: str, value: Tensor, children: Tensor) -> Tensor:
     return check_shape(name, value, (shape[0], math.prod(shape[1:])))
 
 
+def _per_vote(needs: str, value: Tensor, num_votes: int) -> Tensor:
+    """Repeat each child's value ``(B, I)`` for each of its votes."""
+    if value.shape[1] in (0, num_votes):
+        return value
+    if num_votes % value.shape[1] != 0:
+        raise ValueError(
+            f"{needs} the same number of votes from each child, got {num_votes} votes "
+            f"from {value.shape[1]} children"
+        )
+    return repeat_mask(value, num_votes // value.shape[1])
+
+
 class CapsuleLayer(Configured):
     """``routing(votes(children))``, without forming the votes where nobody could tell.
 
@@ -66,7 +80,8 @@ class CapsuleLayer(Configured):
 
     Args:
         votes: Takes children ``(B, I, Di)`` to votes.
-        routing: Takes votes to a `Routed`. It is passed ``mask=`` only when this layer is.
+        routing: Takes votes to a `Routed`. It is passed ``mask=``, ``weights=`` or ``parent_mask=`` only
+            when this layer is.
         fused: False always forms the votes.
         backend: "auto" takes the fastest that can serve, unless ``SOMCAPS_BACKEND`` names one. "cpp" and
             "triton" are compiled kernels, and raise an error where they cannot serve. "torch" is the
@@ -79,6 +94,9 @@ class CapsuleLayer(Configured):
           type; or an earlier layer's `Routed`.
         - mask: ``(B, I)``, True where a child is present. For a grid, also ``(B, *grid, types)`` or
           ``(B, *grid)``.
+        - weights: Shaped like the mask, at least 0 and differentiable: 0 is absent, 1 is as usual, and 2
+          counts the child twice.
+        - parent_mask: ``(B, J)``, False where a parent takes no votes. Its score and capsule are then 0.
         - output: `Routed` scores ``(B, J)`` and capsules ``(B, J, D)``.
 
     Examples:
@@ -115,7 +133,7 @@ class CapsuleLayer(Configured):
         self.fused = fused
         self.backend = backend
         if hasattr(votes, "vote_shape") and isinstance(routing, Router) and self._obstacle() is None:
-            routing.check_fit(*self.votes.vote_shape)
+            routing.check_fit(*cast(VoteLayer, votes).vote_shape)
         if device is not None or dtype is not None:
             self.to(device=device, dtype=dtype)
 
@@ -124,20 +142,35 @@ class CapsuleLayer(Configured):
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
 
-    def forward(self, children: Tensor | Routed, mask: Tensor | None = None) -> Routed:
+    def forward(
+        self,
+        children: Tensor | Routed,
+        mask: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+        parent_mask: Tensor | None = None,
+    ) -> Routed:
         why = self._obstacle() if self.fused else "fused=False forms the votes"
-        if why is None:
-            return self.routing(self._lazy(children, mask, self.backend))
-        choose("routing", self.backend, (), formed=why)
-        votes, keywords = self._formed(children, mask)
+        if why is not None:
+            choose("routing", self.backend, (), formed=why)
+        votes, keywords = self._cast(children, mask, weights, parent_mask, None if why else self.backend)
         return self.routing(votes, **keywords)
 
     @torch.no_grad()
-    def assignments(self, children: Tensor | Routed, mask: Tensor | None = None) -> Tensor:
+    def assignments(
+        self,
+        children: Tensor | Routed,
+        mask: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+        parent_mask: Tensor | None = None,
+    ) -> Tensor:
         """Return each vote's final weight for each parent, ``(B, N, J)``; see `Router.assignments`."""
-        if self.fused and self._obstacle() is None and type(self.routing).assignments is Router.assignments:
-            return self.routing.assignments(self._lazy(children, mask, "torch"))  # no kernel keeps them
-        votes, keywords = self._formed(children, mask)
+        lazy = (
+            self.fused and self._obstacle() is None and type(self.routing).assignments is Router.assignments
+        )
+        backend = "torch" if lazy else None  # no kernel keeps them
+        votes, keywords = self._cast(children, mask, weights, parent_mask, backend)
         return self.routing.assignments(votes, **keywords)
 
     @torch.no_grad()
@@ -162,6 +195,8 @@ class CapsuleLayer(Configured):
         if is_plain(self, CapsuleLayer) and self._obstacle() is None and is_plain(self.votes, VoteLayer):
             weight = self.votes.weight
             return weight, self.votes.lazy_votes(weight.new_empty(0, *weight.shape[2:]))
+        if is_plain(self.votes, TypedVoteLayer):
+            raise ValueError(f"{type(self.votes).__name__} takes any number of children")
         raise ValueError("a hook, an overridden method or a module of your own could compute anything")
 
     def _obstacle(self) -> str | None:
@@ -172,46 +207,45 @@ class CapsuleLayer(Configured):
             return "the router is no Router, or has a hook or an overridden forward"
         return None
 
-    def _present(self, x: Tensor | Routed, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Return the children as the vote layer takes them, and their mask as ``(B, I)``.
-
-        Absent children are zeroed before any product, or a NaN would reach the matrices' gradient.
-        """
-        children = capsules_of(x)
+    def _cast(
+        self,
+        x: Tensor | Routed,
+        mask: Tensor | None,
+        weights: Tensor | None,
+        parent_mask: Tensor | None,
+        backend: str | None,
+    ) -> tuple[Tensor | Votes, dict[str, Tensor]]:
+        """Return the votes, formed unless a ``backend`` is given, and the router's keywords for them."""
+        children, keywords = capsules_of(x), {}
         grid = isinstance(children, Tensor) and children.dim() > 3 and _reads_children(self.votes)
+        if not grid and (mask is not None or weights is not None):
+            check_floats("children", children, ("batch", "children", "dim"))
+        # Absent children are zeroed before any product, or a NaN would reach the matrices' gradient.
         if mask is not None:
-            if not grid:
-                check_floats("children", children, ("batch", "children", "dim"))
             mask = _per_child("mask", mask, children)
             children = zero_absent(children, check_mask(mask, mask.shape).reshape(children.shape[:-1]))
+        if weights is not None:
+            weights = _per_child("weights", weights, children)
+            children = spare_weightless(children, weights.reshape(children.shape[:-1]))
         if grid and not getattr(self.votes, "takes_grid", False):
             children = children.flatten(1, -2)
-        return children, mask
+        votes = self.votes(children) if backend is None else self._lazy(children, mask, backend)
+        if mask is not None and backend is None:
+            keywords["mask"] = _per_vote("a mask needs", mask, votes.shape[1])
+        if weights is not None:
+            keywords["weights"] = _per_vote("weights need", weights, votes.shape[1])
+        if parent_mask is not None:
+            keywords["parent_mask"] = parent_mask
+        return votes, keywords
 
-    def _lazy(self, x: Tensor | Routed, mask: Tensor | None, backend: str) -> Votes:
-        votes = self.votes.lazy_votes(*self._present(x, mask))
+    def _lazy(self, children: Tensor, mask: Tensor | None, backend: str) -> Votes:
+        votes = self.votes.lazy_votes(children, mask)
         if not isinstance(votes, Votes):
             name = f"{type(self.votes).__name__}.lazy_votes"
             raise TypeError(f"{name} must return a Votes, got {type(votes).__name__}")
         if isinstance(votes, StoredVotes):
             choose("routing", backend, (), formed="the vote layer hands over formed votes")
-        with no_autocast(votes.device):
-            return votes.using(backend)
-
-    def _formed(self, x: Tensor | Routed, mask: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the votes, and the keywords that go with them to the router."""
-        children, mask = self._present(x, mask)
-        votes = self.votes(children)
-        if mask is None:
-            return votes, {}
-        if mask.shape[1] == 0 or votes.shape[1] == mask.shape[1]:
-            return votes, {"mask": mask}
-        if votes.shape[1] % mask.shape[1] != 0:
-            raise ValueError(
-                f"a mask needs the same number of votes from each child, got {votes.shape[1]} votes "
-                f"from {mask.shape[1]} children"
-            )
-        return votes, {"mask": repeat_mask(mask, votes.shape[1] // mask.shape[1])}
+        return votes.using(backend)
 
     def extra_repr(self) -> str:
         options = [] if self.fused else ["fused=False"]

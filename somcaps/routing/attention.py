@@ -29,6 +29,7 @@ class SelfAttentionRouting(SoftRouter):
         num_parents: The number of parents, J.
         dim: Their size, D.
         num_votes: If given, learn a prior for exactly this many votes.
+        total_weight: Count every set as this many votes; see `Router`.
 
     Attributes:
         prior: Shape ``(num_votes, J)``, zero at first; None without ``num_votes``.
@@ -40,6 +41,8 @@ class SelfAttentionRouting(SoftRouter):
 
     prior: Tensor | None
 
+    takes_weights = takes_parent_mask = True
+
     _options: ClassVar = {
         "num_votes": Option(optional, check_int, fixed=True),
     }
@@ -50,10 +53,11 @@ class SelfAttentionRouting(SoftRouter):
         dim: int,
         *,
         num_votes: int | None = None,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim)
+        super().__init__(num_parents, dim, total_weight=total_weight)
         self.num_votes = num_votes
         self.register_parameter("prior", None)
         if self.num_votes is not None:

@@ -1,15 +1,17 @@
 """What every routing rule shares."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from somcaps._checks import check_floats, check_int, check_mask
-from somcaps._options import Configured, Option
+from somcaps._checks import check_floats, check_int, check_mask, check_number, check_shape
+from somcaps._options import Configured, Option, optional
 from somcaps._precision import autocasting, no_autocast
 from somcaps.routed import Routed
+from somcaps.routing.weighting import spare_weightless, weigh
 from somcaps.votes import FactoredVotes, StoredVotes, Votes
 from somcaps.votes.base import zero_absent
 
@@ -30,37 +32,66 @@ class Router(Configured):
     Args:
         num_parents: The number of parent capsules, J.
         dim: Their size, D.
+        total_weight: Scale each sample's weights to add up to this, so that every set counts as this many
+            votes and the scores do not grow with its size.
         device: Unused by a rule without state; accepted so that all routers are built alike.
         dtype: Likewise.
 
     Shape:
         - votes: ``(B, N, J, D)``, or ``(B, N, 1, D)`` if every parent sees every vote; or a `Votes`.
         - mask: ``(B, N)``, True where a vote is present. A `Votes` has its own.
+        - weights: ``(B, N)``, at least 0: how often each vote counts. They pass gradients.
+        - parent_mask: ``(B, J)``, False where a parent takes no votes. Its score and capsule are then 0.
         - output: `Routed` scores ``(B, J)`` and capsules ``(B, J, D)``, in the type of the votes, or in
           float32 under autocast.
     """
 
     #: Whether the rule can tell its parents apart when they all see the same votes.
-    takes_shared_votes: ClassVar[bool] = False
+    takes_shared_votes: bool = False
     #: Whether its capsules depend on the sample, so that further layers can be built on them.
     per_sample: ClassVar[bool] = True
+    #: Whether it heeds `Votes.weights`. A subclass that writes its own `route` or `assign` must say so again.
+    takes_weights: ClassVar[bool] = False
+    #: Whether it heeds `Votes.parent_mask`; likewise.
+    takes_parent_mask: ClassVar[bool] = False
 
-    _options: ClassVar = {"num_parents": Option(check_int), "dim": Option(check_int)}
+    total_weight: float | None = None
+
+    _options: ClassVar = {
+        "num_parents": Option(check_int),
+        "dim": Option(check_int),
+        "total_weight": Option(optional, partial(check_number, strict=True), 0),
+    }
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for flag in ("takes_weights", "takes_parent_mask"):
+            nearest = next(vars(base) for base in cls.__mro__ if {flag, "route", "assign"} & set(vars(base)))
+            setattr(cls, flag, nearest.get(flag, False))
 
     def __init__(
         self,
         num_parents: int,
         dim: int,
         *,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.num_parents = num_parents
         self.dim = dim
+        if total_weight is not None:
+            self.total_weight = total_weight
+
+    @property
+    def stack_gain(self) -> float:
+        """The vote layer's ``gain`` at which capsules keep their length through a stack of this router."""
+        # Couplings start near 1 / J, and squash squares a short length unless it is first at least doubled.
+        return 3.0 * self.num_parents
 
     def _checked(self, check: Callable[..., T], name: str, value: Any, *limits: Any, **keywords: Any) -> T:
-        """Add an `Option` to this one router, as subclasses written for version 0.1 do, and check ``value``."""
+        """Add an `Option` to this one router, as subclasses for version 0.1 do, and check ``value``."""
         self._known = {**self._known, name: Option(check, *limits, **keywords)}
         return check(name, value, *limits, **keywords)
 
@@ -92,17 +123,31 @@ class Router(Configured):
             f"only SOMRouting's scores are linear in the votes, and this is {type(self).__name__}"
         )
 
-    def assignments(self, votes: Tensor | Votes, mask: Tensor | None = None) -> Tensor:
-        """Return each vote's final weight for each parent, ``(B, N, J)``, and zero for an absent vote.
+    def assignments(
+        self,
+        votes: Tensor | Votes,
+        mask: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+        parent_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Return each vote's final weight for each parent, times how often it counts, ``(B, N, J)``.
 
         This routes again, changes no state and keeps no graph, so `forward` pays nothing for it.
         """
-        votes = self._read(votes, mask)
+        votes = self._weighed(votes, mask, weights, parent_mask)
         with torch.no_grad(), no_autocast(votes.device):
-            return votes.drop_absent(self.assign(votes)).contiguous()
+            return votes._counted(self.assign(votes)).contiguous()
 
-    def forward(self, votes: Tensor | Votes, mask: Tensor | None = None) -> Routed:
-        votes = self._read(votes, mask)
+    def forward(
+        self,
+        votes: Tensor | Votes,
+        mask: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+        parent_mask: Tensor | None = None,
+    ) -> Routed:
+        votes = self._weighed(votes, mask, weights, parent_mask)
         dtype = votes.dtype if autocasting(votes.device) else votes.source_dtype
         with no_autocast(votes.device):
             routed = self.route(votes)
@@ -110,11 +155,53 @@ class Router(Configured):
         if not isinstance(routed, Routed):
             raise TypeError(f"{name} must return Routed(scores, capsules), got {type(routed).__name__}")
         check_floats(f"the scores of {name}", routed.scores, (batch, self.num_parents))
-        return self._finish(routed, dtype)
+        routed = self._finish(routed, dtype)
+        if votes.parent_mask is None:
+            return routed
+        return type(routed)(*[zero_absent(x, votes.parent_mask) for x in routed])
+
+    def _present_parents(self, votes: Votes) -> Tensor | int:
+        """Return how many parents share the votes: J or, with a mask, ``(B, 1)`` and at least 1."""
+        if votes.parent_mask is None:
+            return self.num_parents
+        return votes.parent_mask.sum(1, keepdim=True).clamp_min(1).to(votes.dtype)
+
+    def _equal_shares(self, votes: Votes) -> Tensor:
+        """Return the couplings ``(B, N, J)`` that favour no parent."""
+        shape = (*votes.shape[:2], self.num_parents)
+        if votes.parent_mask is None:
+            return torch.full(shape, 1 / self.num_parents, dtype=votes.dtype, device=votes.device)
+        return (votes.parent_mask / self._present_parents(votes)).unsqueeze(1).expand(shape)
 
     def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
         """Give the outputs their type, and a layout on which ``.view`` works."""
         return Routed(routed.scores.to(dtype).contiguous(), routed.capsules.to(dtype).contiguous())
+
+    def _weighed(
+        self, votes: Tensor | Votes, mask: Tensor | None, weights: Tensor | None, parent_mask: Tensor | None
+    ) -> Votes:
+        """Return a call's arguments, checked, as one `Votes`."""
+        if (
+            weights is not None
+            and isinstance(votes, Tensor)
+            and votes.dim() == 4
+            and votes.is_floating_point()
+        ):
+            votes = spare_weightless(votes, check_shape("weights", weights, votes.shape[:2]))
+        votes = self._read(votes, mask)
+        if weights is not None or parent_mask is not None or self.total_weight is not None:
+            votes = weigh(votes, weights, parent_mask, self.num_parents, self.total_weight)
+        if votes.weights is not None and not self.takes_weights:
+            self._refuse("weights or a total_weight", "weights")
+        if votes.parent_mask is not None and not self.takes_parent_mask:
+            self._refuse("a parent_mask", "parent_mask")
+        return votes
+
+    def _refuse(self, given: str, name: str) -> None:
+        raise TypeError(
+            f"{type(self).__name__} got {given}, which its rule may not heed. If it heeds Votes.{name}, set "
+            f"takes_{name} = True in its class; docs/custom-routers.md says what that takes"
+        )
 
     def _read(self, votes: Tensor | Votes, mask: Tensor | None) -> Votes:
         if isinstance(votes, Votes):
@@ -139,8 +226,10 @@ class Router(Configured):
         if columns != self.num_parents and not self.takes_shared_votes:
             raise ValueError(
                 f"{type(self).__name__} cannot tell its {self.num_parents} parents apart on shared votes "
-                f"(batch, votes, 1, {dim}); use ReducedVotes, or SOMRouting or PerSampleSOMRouting"
+                f"(batch, votes, 1, {dim}); use ReducedVotes, or SOMRouting or PerSampleSOMRouting, or "
+                "DynamicRouting with logits"
             )
 
     def extra_repr(self) -> str:
-        return f"{self.num_parents}, {self.dim}"
+        total = "" if self.total_weight is None else f", total_weight={self.total_weight}"
+        return f"{self.num_parents}, {self.dim}{total}"

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from somcaps._checks import check_flag, check_int
+from somcaps._checks import check_dtype, check_flag, check_floats, check_int
 from somcaps._options import Option
 from somcaps.functional import length, squash
 from somcaps.routed import Routed
@@ -26,11 +26,21 @@ class DynamicRouting(SoftRouter):
         iterations: How often v is computed.
         detach: Treat the couplings c as constants. The outputs are the same and a training step is
             about twice as fast, but the gradient is not the exact one.
+        logits: Where b starts, ``(most votes, J)``; vote n takes row n. Random ones tell the parents apart,
+            so that the rule takes shared votes, as in MIND (Li et al. 2019). They are copied to a buffer or,
+            from an `nn.Parameter`, to a parameter. `reset_parameters` draws them from N(0, 1).
+        total_weight: Count every set as this many votes; see `Router`.
 
     Examples:
         >>> DynamicRouting(10, 16)(torch.randn(4, 32, 10, 16)).scores.shape
         torch.Size([4, 10])
+        >>> DynamicRouting(3, 16, logits=torch.randn(50, 3))(torch.randn(4, 32, 1, 16)).scores.shape
+        torch.Size([4, 3])
     """
+
+    takes_weights = takes_parent_mask = True
+    _started = False
+    logits: Tensor
 
     _options: ClassVar = {
         "iterations": Option(check_int),
@@ -44,25 +54,60 @@ class DynamicRouting(SoftRouter):
         *,
         iterations: int = 3,
         detach: bool = False,
+        logits: Tensor | None = None,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim)
+        super().__init__(num_parents, dim, total_weight=total_weight)
         self.iterations = iterations
         self.detach = detach
+        if logits is not None:
+            check_floats("logits", logits, ("votes", self.num_parents))
+            start = logits.detach().to(device=device, dtype=check_dtype(dtype), copy=True)
+            if not (start.is_meta or start.isfinite().all()):
+                raise ValueError("logits must be finite, got inf or NaN; parent_mask leaves a parent out")
+            if isinstance(logits, nn.Parameter):
+                self.logits = nn.Parameter(start, logits.requires_grad)
+            else:
+                self.register_buffer("logits", start)
+            self.takes_shared_votes = self._started = True
+
+    def reset_parameters(self) -> None:
+        if self._started:
+            nn.init.normal_(self.logits)
+
+    def assign(self, votes: Votes) -> Tensor:
+        if not self._started:
+            return super().assign(votes)
+        logits = self.logits
+        if votes.shape[1] > len(logits):
+            raise ValueError(
+                f"votes must number at most the {len(logits)} rows of logits, got {votes.shape[1]}"
+            )
+        logits = logits[: votes.shape[1]].to(votes.dtype).expand(votes.shape[0], -1, -1)
+        for _ in range(self.iterations - 1):
+            logits = logits + votes.similarity(squash(votes.weighted_sum(votes.softmax(logits))))
+        return votes.softmax(logits)
 
     def _last_parents(self, votes: Votes) -> Tensor | None:
         if self.iterations == 1:
             return None
         # The logits are linear in the capsules, so add the capsules up and never store the logits.
-        total = squash(votes.sum() / self.num_parents)
+        total = squash(self._equal_sum(votes))
         for _ in range(self.iterations - 2):
             total = total + squash(votes.soft_step(total))
         return total
 
     def route(self, votes: Votes) -> Routed:
-        capsules = squash(self._won(votes, self.detach) if self.iterations > 1 else self._last_step(votes))
+        if not self._started and (self.iterations == 1 or self._assigns_as(DynamicRouting)):
+            won = self._last_step(votes, self.detach)
+        else:
+            couplings = self.assign(votes.detach() if self.detach else votes)
+            won = votes.weighted_sum(couplings.detach() if self.detach and self._started else couplings)
+        capsules = squash(won)
         return Routed(length(capsules), capsules)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, iterations={self.iterations}, detach={self.detach}"
+        start = f", logits={tuple(self.logits.shape)}" if self._started else ""
+        return f"{super().extra_repr()}, iterations={self.iterations}, detach={self.detach}{start}"

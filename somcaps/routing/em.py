@@ -1,40 +1,41 @@
 """Routing by fitting a mixture of Gaussians to the votes."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from somcaps._checks import check_int, check_number
+from somcaps._checks import check_flag, check_int, check_number
 from somcaps._options import Option
-from somcaps.functional import length, normalize, winner_mask
+from somcaps.functional import length, normalize
+from somcaps.functional.som import divisor
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
 from somcaps.votes import StoredVotes, Votes
 
 # Added to the mass of a parent, which may win nothing.
 _MIN_MASS = 1e-6
+# The logit of a parent that has no evidence: about the margin loss's target for an absent class.
+_REST = -2.0
 
 
 class EMRouting(Router):
-    """EM routing (Hinton, Sabour and Frosst 2018), on vector votes.
+    """EM routing (Hinton, Sabour and Frosst 2018), on vectors or on poses with activations.
 
     Each parent is a Gaussian with a diagonal covariance. From ``R = 1 / J``, iteration t of T takes::
 
         M: r[n, j] = R[n, j] * a[n];  mean[j], var[j] = the moments of P[:, j], weighted by r[:, j]
-           cost[j] = (sum over n of r[n, j]) * (sum over d of beta_u[j] + log(var[j, d]) / 2)
-           score[j] = sigmoid(inverse_temperature * t / T * (beta_a[j] - cost[j]))
-        E: R[n] = softmax over parents of log(score[j] * Normal(P[n, j]; mean[j], var[j]))
+           cost[j] = (sum over n of r[n, j]) * (sum over d of beta_u[j] + log(var[j, d] / v) / 2) / sqrt(D)
+           score[j] = sigmoid(inverse_temperature * t / T * (beta_a[j] - cost[j]) - 2)
+        E: R[n] = softmax over parents of log(score[j] * Normal(P[n, j]; mean[j], var[j])) / D
 
-    The paper's capsules are a pose matrix and an activation, and ours are vectors, so we depart thus:
+    The poses P are the votes scaled to a mean square of 1, so votes that do not agree at all have the
+    variance ``v = 1 + min_variance``. The activations a are scaled to add up to J, much as Gritzman (2019)
+    advises. Neither the number of votes nor their scale then matters.
 
-    - A child's activation ``a[n]`` is the length of all its votes together. Its poses ``P[n]`` are those
-      votes, scaled to a mean square of 1. A zero vote therefore counts as absent.
-    - The activations are scaled to add up to J, much as Gritzman (2019) advises. With the above, neither
-      the number of votes nor their scale matters, and one temperature suits any layer.
-    - A capsule has the direction of its mean and the length of its score, so the next layer sees both.
-    - The temperature schedule and ``min_variance`` are ours.
+    The paper has no v, no -2 and neither division. Without them the E step is nearly hard: one parent takes
+    most of the votes, its variance shrinks, its sigmoid saturates, and training often stays at chance.
 
     The variances are not linear in the votes, so this rule forms them even in a `CapsuleLayer`.
 
@@ -43,22 +44,38 @@ class EMRouting(Router):
         dim: Their size, D.
         iterations: The number of M steps, T.
         inverse_temperature: The slope of the last step's sigmoid.
-        min_variance: Added to each variance. Much below the default, one parent can shrink onto a few
-            poses and take every vote, and training stalls.
+        min_variance: Added to each variance.
+        poses: False is for vector capsules. A child's activation is then the length of all its votes, times
+            its weight, and a capsule has the direction of its mean and the length of its score. True is the
+            paper's matrix capsules: the activations are the call's ``weights``, one scale serves all votes of
+            a sample, and a capsule is its mean, in the votes' units.
+        tempered: False leaves out v, the -2 and both divisions, as somcaps 0.1 did. Loading a state dict sets
+            this to what the saved router had.
+        total_weight: Changes nothing, since the activations are already scaled; see `Router`.
 
     Attributes:
         beta_a: The learnt cost of leaving a parent off, ``(J,)``, zero at first.
         beta_u: The learnt cost of each unit of data that a parent takes, ``(J,)``, zero at first.
+        version: A buffer that only a tempered router has, by which its state dict is known.
 
     Examples:
         >>> EMRouting(10, 16)(torch.randn(4, 32, 10, 16)).scores.shape
         torch.Size([4, 10])
+        >>> routing = EMRouting(10, 16, poses=True)
+        >>> activations, poses = routing(torch.randn(4, 32, 10, 16), weights=torch.rand(4, 32))
     """
+
+    takes_weights = takes_parent_mask = True
+    # What a router that was pickled without these options had.
+    poses = tempered = False
+    version: Tensor | None
 
     _options: ClassVar = {
         "iterations": Option(check_int),
         "inverse_temperature": Option(check_number, 0, strict=True),
         "min_variance": Option(check_number, 0, strict=True),
+        "poses": Option(check_flag),
+        "tempered": Option(check_flag),
     }
 
     def __init__(
@@ -69,20 +86,43 @@ class EMRouting(Router):
         iterations: int = 3,
         inverse_temperature: float = 1.0,
         min_variance: float = 0.3,
+        poses: bool = False,
+        tempered: bool = True,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim)
+        super().__init__(num_parents, dim, total_weight=total_weight)
         self.iterations = iterations
         self.inverse_temperature = inverse_temperature
         self.min_variance = min_variance
         self.beta_a = nn.Parameter(torch.empty(num_parents, device=device, dtype=dtype))
         self.beta_u = nn.Parameter(torch.empty(num_parents, device=device, dtype=dtype))
+        self._configure(poses=poses, tempered=tempered)
         self.reset_parameters()
+
+    def _admit(self, name: str, value: Any) -> None:
+        super()._admit(name, value)
+        if name == "tempered":
+            with torch.inference_mode(False):
+                version = torch.full((), 2, device=self.beta_a.device) if value else None
+            self.register_buffer("version", version)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.beta_a)
         nn.init.zeros_(self.beta_u)
+        self.tempered = self.tempered
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if prefix + "beta_a" in state_dict:
+            self.tempered = prefix + "version" in state_dict
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    @property
+    def stack_gain(self) -> float:
+        return 1.0
 
     def assign(self, votes: Votes) -> Tensor:
         return self._fit(votes)[1]
@@ -92,38 +132,47 @@ class EMRouting(Router):
 
     def _fit(self, votes: Votes) -> tuple[Routed, Tensor]:
         """Return the parents, and the responsibilities R from which the last M step made them."""
-        moments, activations, total = self._split(votes)
+        poses, activations, scale = self._split(votes)
+        # Parents first, as the products want them. The moments are linear in a pose and its square.
+        poses = poses.transpose(1, 2)
+        moments = StoredVotes(torch.cat([poses, poses.square()], -1).transpose(1, 2))
         beta_a, beta_u = self.beta_a.to(votes.dtype), self.beta_u.to(votes.dtype)
-        shares = torch.full(votes.shape[:3], 1 / self.num_parents, dtype=votes.dtype, device=votes.device)
+        floor = beta_a.new_zeros(()) + self.min_variance
+        shares = self._equal_shares(votes)
         for step in range(1, self.iterations + 1):
-            weights = shares * activations
+            weights = shares * activations.unsqueeze(-1)
             mass = weights.sum(1)
             mean, square = (moments.weighted_sum(weights) / (mass.unsqueeze(-1) + _MIN_MASS)).chunk(2, -1)
-            variance = (square - mean.square()).clamp_min(0) + self.min_variance
+            variance = (square - mean.square()).clamp_min(0) + floor
             spread = variance.log().sum(-1) / 2
-            cost = mass * (self.dim * beta_u + spread)
-            logits = self.inverse_temperature * step / self.iterations * (beta_a - cost)
+            cost = self.dim * beta_u + spread
+            if self.tempered:
+                cost = (cost - self.dim / 2 * (1 + floor).log()) / math.sqrt(self.dim)
+            logits = (beta_a - mass * cost) * self.inverse_temperature * (step / self.iterations)
+            # The log of a sigmoid, in a form that keeps small values in onnxruntime too.
+            log_scores = -nn.functional.softplus(-(logits + _REST) if self.tempered else -logits)
             if step < self.iterations:
-                # A log density is linear in a pose and its square, so the deviations are never formed.
                 fit = moments.similarity(torch.cat([mean / variance, -0.5 / variance], -1))
-                offset = -nn.functional.softplus(-logits) - spread - (mean.square() / variance).sum(-1) / 2
-                shares = winner_mask(fit + offset.unsqueeze(1), "softmax")
-        # The sigmoid, in a form that keeps small values in onnxruntime too.
-        scores = torch.exp(-nn.functional.softplus(-logits)) * (total > 0)
-        return Routed(scores, scores.unsqueeze(-1) * normalize(mean, "unit")), shares
+                fit = fit + (log_scores - spread - (mean.square() / variance).sum(-1) / 2).unsqueeze(1)
+                shares = votes.softmax(fit / self.dim if self.tempered else fit)
+        scores = log_scores.exp() * (activations.sum(1, keepdim=True) != 0)
+        capsules = mean * scale if self.poses else scores.unsqueeze(-1) * normalize(mean, "unit")
+        return Routed(scores, capsules), shares
 
-    def _split(self, votes: Votes) -> tuple[Votes, Tensor, Tensor]:
-        """Return the poses beside their squares, the activations ``(B, N, 1)`` and their raw sum."""
-        stored = votes.tensor()
+    def _split(self, votes: Votes) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the poses, the activations ``(B, N)``, and what the votes were divided by."""
+        stored, present = votes.tensor(), self._present_parents(votes)
+        if votes.parent_mask is not None:
+            stored = torch.where(votes.parent_mask[:, None, :, None], stored, 0.0)
         lengths = length(stored.flatten(2))
-        divisor = torch.where(lengths > 0, lengths, 1.0) / math.sqrt(self.num_parents * self.dim)
-        poses = stored / divisor[:, :, None, None]
-        total = lengths.sum(1, keepdim=True)
-        activations = lengths / torch.where(total > 0, total, 1.0) * self.num_parents
-        return StoredVotes(torch.cat([poses, poses.square()], -1)), activations.unsqueeze(-1), total
+        activations = votes._counted_once() if self.poses else lengths * votes._counted_once()
+        activations = activations / divisor(activations.sum(1, keepdim=True))
+        if self.poses:
+            lengths = (activations * lengths).sum(1, keepdim=True)
+        scale = (divisor(lengths) / (present * self.dim) ** 0.5).unsqueeze(-1)
+        return stored / scale.unsqueeze(-1), activations * present, scale
 
     def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, iterations={self.iterations}, "
-            f"inverse_temperature={self.inverse_temperature}, min_variance={self.min_variance}"
-        )
+        flags = ["poses=True"] * self.poses + ["tempered=False"] * (not self.tempered)
+        numbers = f"inverse_temperature={self.inverse_temperature}, min_variance={self.min_variance}"
+        return ", ".join([super().extra_repr(), f"iterations={self.iterations}", numbers, *flags])

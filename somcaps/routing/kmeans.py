@@ -29,11 +29,14 @@ class KMeansRouting(SoftRouter):
         iterations: How often the couplings c are computed.
         similarity: "dot" multiplies the cosine by the vote's length. The authors' library offers both, and
             its later versions default to "dot".
+        total_weight: Count every set as this many votes; see `Router`.
 
     Examples:
         >>> KMeansRouting(10, 16)(torch.randn(4, 32, 10, 16)).scores.shape
         torch.Size([4, 10])
     """
+
+    takes_weights = takes_parent_mask = True
 
     _options: ClassVar = {
         "iterations": Option(check_int),
@@ -47,10 +50,11 @@ class KMeansRouting(SoftRouter):
         *,
         iterations: int = 3,
         similarity: Literal["cosine", "dot"] = "cosine",
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim)
+        super().__init__(num_parents, dim, total_weight=total_weight)
         self.iterations = iterations
         self.similarity = similarity
 

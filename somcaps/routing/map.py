@@ -22,10 +22,11 @@ class MapRouter(Router):
         num_parents: int,
         dim: int,
         *,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim)
+        super().__init__(num_parents, dim, total_weight=total_weight)
         parents = torch.empty(num_parents, dim, device=device, dtype=check_dtype(dtype))
         self.register_buffer("parents", widen(parents))
 
@@ -42,4 +43,5 @@ class MapRouter(Router):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self.parents = widen(self.parents)  # `assign=True` takes the stored type
+        if self.parents.element_size() < 4:  # `assign=True` takes the stored type
+            self.parents = widen(self.parents)

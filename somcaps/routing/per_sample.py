@@ -10,8 +10,8 @@ from somcaps._checks import check_choice, check_int, check_number
 from somcaps._options import Option
 from somcaps.functional import length, normalize
 from somcaps.functional.norms import Norm
-from somcaps.functional.som import Winners
-from somcaps.ops.winners import scaled, tally
+from somcaps.functional.som import Winners, divisor
+from somcaps.ops.winners import scaled
 from somcaps.routed import Routed
 from somcaps.routing.som_rule import DEFAULTS, SOMRouter
 from somcaps.votes import Votes
@@ -68,6 +68,8 @@ class PerSampleSOMRouting(SOMRouter):
         (torch.Size([4, 10, 16]), False)
     """
 
+    takes_weights = takes_parent_mask = True
+
     _options: ClassVar = {
         "rule": Option(check_choice, _DEFAULTS, fixed=True),
         "sharpness": Option(check_number, 0, strict=True),
@@ -92,10 +94,11 @@ class PerSampleSOMRouting(SOMRouter):
         vote_norm: Norm | None = None,
         parent_norm: Norm | None = None,
         reduction: Literal["mean", "sum"] | None = None,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim, device=device, dtype=dtype)
+        super().__init__(num_parents, dim, total_weight=total_weight, device=device, dtype=dtype)
         self.rule = rule
         self.sharpness = sharpness
         self.capsule_norm = capsule_norm
@@ -128,7 +131,7 @@ class PerSampleSOMRouting(SOMRouter):
             return Routed(scores, parents.expand(votes.shape[0], -1, -1).clone())
         won = self._won(votes, self._batch_parents(votes))
         if self.reduction == "mean":
-            won = won / votes.count().clamp_min(1).unsqueeze(-1)
+            won = won / divisor(votes.count()).unsqueeze(-1)
         capsules = won if self.capsule_norm is None else normalize(won, self.capsule_norm)
         return Routed(length(capsules), capsules)
 
@@ -150,7 +153,7 @@ class PerSampleSOMRouting(SOMRouter):
         return scaled(won, sum(self.thetas))  # soft winners have no ranks, so the thetas add up
 
     def _batch_parents(self, votes: Votes) -> Tensor:
-        """Return what the last iteration compares the votes with. The first has shared parents, and is cheap."""
+        """Return what the last iteration compares the votes with. The first, on shared parents, is cheap."""
         start = parents = normalize(self.parents.to(votes.dtype), "unit")
         for _ in range(self.iterations - 1):
             parents = normalize(start + scaled(self._won(votes, self.sharpness * parents), self.lr), "unit")
@@ -162,8 +165,11 @@ class PerSampleSOMRouting(SOMRouter):
         wins = count.new_zeros(())
         for _ in range(iterations):
             pull, masks = self._ranking(votes, parents)
-            wins = sum([tally(mask) for mask in masks], wins)
-            parents = self._move(parents, votes.weighted_sum(pull), tally(pull), wins, count)
+            wins = sum([votes.mass(mask) for mask in masks], wins)
+            won, mass = votes.weighted_sum(pull), votes.mass(pull)
+            parents = self._settle(
+                self._move(parents, won, mass, wins, count, votes.parent_mask), parents, count > 0
+            )
         return parents
 
     def extra_repr(self) -> str:

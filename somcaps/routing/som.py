@@ -1,22 +1,36 @@
 """SOM routing with one map for all samples."""
 
+import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from somcaps._checks import check_flag
 from somcaps._options import Option
-from somcaps.functional import winner_mask
 from somcaps.functional.norms import Norm
-from somcaps.functional.som import Winners
+from somcaps.functional.som import Winners, divisor
 from somcaps.routed import MapRouted, Routed
 from somcaps.routing.recomputation import read_map
 from somcaps.routing.som_rule import DEFAULTS, SOMRouter
 from somcaps.routing.sync import add_across_ranks
+from somcaps.routing.weighting import free_to_read
 from somcaps.votes import FactoredVotes, Votes
+
+#: How many times the size of a typical vote, or of 1 if that is more, an entry of the map may become.
+REACH = 1000.0
+
+
+def log_sizes(votes: Votes) -> Tensor:
+    """Return the sum of the logs of the votes' sizes, each at least 1, and how many votes are not zero.
+
+    Their geometric mean is hardly moved by a few huge ones, and its parts add up across processes.
+    """
+    sizes = votes._sizes()
+    return torch.stack([sizes.clamp_min(1).log().sum(), (sizes > 0).to(sizes.dtype).sum()])
 
 
 class SOMRouting(SOMRouter):
@@ -43,13 +57,15 @@ class SOMRouting(SOMRouter):
         reduction: "sum" adds a sample's similarities up, which trains faster than their "mean".
         frozen: Keep the map still in training mode too.
         sync: Add the update up over all processes of the default group, as SyncBatchNorm does.
+        total_weight: Count every set as this many votes; see `Router`.
 
     Each option from ``lr`` on is also an attribute, which may be set between steps.
 
     Attributes:
         parents: The map, ``(J, D)``, and the only entry of the state dict.
         win_counts: Votes won by each parent in training, ``(J,)``; soft wins are rounded at each step.
-        skipped_updates: Updates dropped because they were not finite.
+        skipped_updates: Updates dropped because they were not finite, or took the map to over 1,000
+            times the size of a typical vote.
 
     Examples:
         >>> scores, capsules = SOMRouting(10, 16)(torch.randn(4, 32, 10, 16))
@@ -61,6 +77,8 @@ class SOMRouting(SOMRouter):
     win_counts: Tensor
     skipped_updates: Tensor
     _updates: Tensor
+
+    takes_weights = takes_parent_mask = True
 
     _options: ClassVar = {
         "frozen": Option(check_flag),
@@ -84,10 +102,11 @@ class SOMRouting(SOMRouter):
         reduction: Literal["mean", "sum"] = "mean",
         frozen: bool = False,
         sync: bool = False,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim, device=device, dtype=dtype)
+        super().__init__(num_parents, dim, total_weight=total_weight, device=device, dtype=dtype)
         self._configure(lr=lr, iterations=iterations, thetas=thetas, winners=winners, radical=radical)
         self._configure(use_similarity=use_similarity, use_win_ratio=use_win_ratio, vote_norm=vote_norm)
         self._configure(parent_norm=parent_norm, reduction=reduction)
@@ -133,6 +152,11 @@ class SOMRouting(SOMRouter):
 
     def route(self, votes: Votes) -> Routed:
         updating = self.training and not self.frozen and self.iterations > 0
+        if updating and "parents" not in self._buffers and parametrize.is_parametrized(self, "parents"):
+            raise RuntimeError(
+                "SOMRouting cannot move parents that are parametrized, since an update would be lost. Use "
+                "parent_norm to constrain the map, or set frozen=True."
+            )
         parents = read_map(self.parents, self._updates, updating).to(votes.dtype)
         votes = self._prepare(votes)
         if updating:
@@ -140,15 +164,17 @@ class SOMRouting(SOMRouter):
         return Routed(self._reduce(votes.total_similarity(parents), votes), parents)
 
     def assign(self, votes: Votes) -> Tensor:
-        similarity = self._prepare(votes).similarity(self.parents.to(votes.dtype))
-        return winner_mask(similarity, self.winners)
+        return self._prepare(votes).ranking(self.parents.to(votes.dtype), (1.0,), self.winners, False)[0]
 
     def linear_map(self, votes: FactoredVotes) -> Tensor:
         if type(self).route is not SOMRouting.route:
             raise ValueError("an overridden method could compute anything")
         if self.vote_norm is not None:
             raise ValueError(f"vote_norm={self.vote_norm!r} makes the scores non-linear in the children")
-        return self._reduce(votes.linear_map(self.parents.to(votes.dtype)), votes)
+        matrix = self._reduce(votes.linear_map(self.parents.to(votes.dtype)), votes)
+        if self.total_weight is None or self.reduction == "mean":
+            return matrix
+        return matrix * (self.total_weight / votes.shape[1])
 
     def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
         scores = routed.scores.to(dtype).contiguous()
@@ -156,29 +182,65 @@ class SOMRouting(SOMRouter):
 
     def _update(self, votes: Votes, start: Tensor) -> Tensor:
         """Move the map from ``start``, store it, and return it as a tensor of this call's own."""
-        parents, wins = start, start.new_zeros(self.num_parents)
+        parents, wins, peak = start, start.new_zeros(self.num_parents), None
+        count, present, sizes = votes.count().detach(), votes.parent_mask, None
+        if present is not None:
+            count, present = count * present.any(1, keepdim=True), (present & (count > 0)).any(0)
+        count = count.sum()
         for iteration in range(self.iterations):
-            sums = [
-                *votes.compete(parents, self.thetas, self.winners, self.use_similarity),
-                votes.count().sum(),
-            ]
-            if self.sync:
-                parents, sums = add_across_ranks(parents, sums)
-                start = parents if iteration == 0 else start
-            won, tallies, count = sums
+            won, tallies = votes.compete(parents, self.thetas, self.winners, self.use_similarity)
+            if self.sync and iteration == 0:
+                offered = (count > 0).expand_as(wins) if present is None else present
+                sums = [won, tallies, count, offered.to(won.dtype), log_sizes(votes)]
+                start, (won, tallies, count, offered, sizes) = add_across_ranks(parents, sums)
+                parents, present = start, offered > 0
+            elif self.sync:
+                parents, (won, tallies) = add_across_ranks(parents, [won, tallies])
             mass, ranks, firsts = tallies.unbind()
             wins = wins + ranks
-            parents = self._move(parents, won, mass, wins, count)
+            moved = self._move(parents, won, mass, wins, count, present)
+            largest = moved.abs().amax()
+            peak = largest if peak is None else torch.maximum(peak, largest)
+            parents = self._settle(moved, parents, count > 0 if present is None else present)
 
-        # One inf or NaN would ruin the map for good. `where` drops the update without asking the host.
-        finite = parents.to(self.parents.dtype).isfinite().all()
-        parents = torch.where(finite, parents, start)
         firsts = (firsts + count) / 2 if self.winners == "tanh" else firsts
+        sound = self._sound(cast(Tensor, peak), start, votes, sizes)
+        if sound is not None:
+            # `where` drops the update without asking the host.
+            parents, firsts = torch.where(sound, parents, start), torch.where(sound, firsts, 0.0)
+            self.skipped_updates.add_(~sound)
         self.parents.copy_(parents)
-        self.win_counts.add_(torch.where(finite, firsts, 0.0).round().long())
-        self.skipped_updates.add_(~finite)
+        self.win_counts.add_(firsts.round().long())
         self._updates.add_(1)
+        if sound is not None and free_to_read(sound) and not sound:
+            self._warn_of_overshoot(mass / count)
         return parents
+
+    def _sound(self, peak: Tensor, start: Tensor, votes: Votes, sizes: Tensor | None) -> Tensor | None:
+        """Return whether to keep an update whose largest entry was ``peak``; None if that is plain to see.
+
+        One inf or NaN would ruin the map for good, and one huge vote or an unstable ``lr`` for long.
+        """
+        if free_to_read(peak) and float(peak) <= REACH:
+            return None
+        total, number = (log_sizes(votes) if sizes is None else sizes).unbind()
+        typical = (total / divisor(number)).exp()
+        limit = REACH * typical
+        if self.parent_norm is not None or self.radical:  # the step cannot build up, however long it is
+            limit = limit * (1 + self.lr) * (typical if self.use_similarity else 1)
+        # Beyond this the scores, which are products of the map and the votes, would overflow.
+        limit = limit.clamp_max(math.sqrt(torch.finfo(self.parents.dtype).max / self.dim))
+        return peak <= torch.maximum(limit, start.abs().amax())
+
+    def _warn_of_overshoot(self, shares: Tensor) -> None:
+        share = float(shares.max())
+        if self.parent_norm is None and not (self.radical or self.use_similarity) and self.lr * share > 2:
+            warnings.warn(
+                f"SOMRouting's map diverges at lr={self.lr:g}: a step overshoots the votes, and was "
+                "skipped. Keep lr * sum(thetas) at 2 or below, or set parent_norm='unit'.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def extra_repr(self) -> str:
         flags = [f"{name}=True" for name in ("frozen", "sync") if getattr(self, name)]

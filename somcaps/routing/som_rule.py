@@ -9,6 +9,7 @@ from torch import Tensor
 from somcaps._checks import check_choice, check_flag, check_int, check_number
 from somcaps._options import Option
 from somcaps.functional import normalize, som_update, win_ratio
+from somcaps.functional.som import divisor
 from somcaps.ops.norms import NORMS, Norm
 from somcaps.ops.winners import WINNERS, Winners
 from somcaps.routing.map import MapRouter
@@ -67,6 +68,7 @@ class SOMRouter(MapRouter):
     }
 
     def _admit(self, name: str, value: Any) -> None:
+        super()._admit(name, value)
         if name == "thetas" and not 1 <= len(value) <= self.num_parents:
             raise ValueError(
                 f"thetas must hold 1 to num_parents={self.num_parents} weights, got {len(value)}"
@@ -81,10 +83,18 @@ class SOMRouter(MapRouter):
         """Return the votes that the parents compete for."""
         return votes if self.vote_norm is None else votes.normalized(self.vote_norm)
 
-    def _move(self, parents: Tensor, won: Tensor, mass: Tensor, wins: Tensor, count: Tensor) -> Tensor:
-        """Return the parents after one iteration. Where no vote was cast, they stay."""
-        ratio = win_ratio(wins, count) if self.use_win_ratio else None
-        moved = som_update(
+    def _move(
+        self, parents: Tensor, won: Tensor, mass: Tensor, wins: Tensor, count: Tensor, present: Tensor | None
+    ) -> Tensor:
+        """Return the parents after one step, before their norm."""
+        ratio = None
+        if self.use_win_ratio:
+            if present is not None:
+                wins = torch.where(
+                    present | ~present.any(-1, keepdim=True), wins / divisor(count), -torch.inf
+                )
+            ratio = win_ratio(wins, count) if present is None else wins.softmax(-1)
+        return som_update(
             parents,
             won,
             mass,
@@ -94,15 +104,19 @@ class SOMRouter(MapRouter):
             iterations=self.iterations,
             ratio=ratio,
         )
+
+    def _settle(self, moved: Tensor, parents: Tensor, voted: Tensor) -> Tensor:
+        """Return the moved parents under their norm or, where no vote was cast, the old ones."""
         if self.parent_norm is not None:
             moved = normalize(moved, self.parent_norm)
-        return torch.where(count.unsqueeze(-1) > 0, moved, parents)
+        return torch.where(voted.unsqueeze(-1), moved, parents)
 
     def _reduce(self, total: Tensor, votes: Votes) -> Tensor:
         """Turn sums over each sample's votes, ``(B, J)``, into scores."""
         if self.reduction == "sum":
             return total
-        return total / (max(votes.shape[1], 1) if votes.mask is None else votes.count().clamp_min(1))
+        whole = votes.mask is None and votes.weights is None
+        return total / (max(votes.shape[1], 1) if whole else divisor(votes.count()))
 
     def _describe(self, defaults: dict[str, Any]) -> list[str]:
         """Return ``name=value`` for each option that differs from ``defaults``."""

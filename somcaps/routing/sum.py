@@ -18,11 +18,18 @@ class SumRouting(Router):
     Args:
         num_parents: The number of parents, J.
         dim: Their size, D.
+        total_weight: Count every set as this many votes; see `Router`.
 
     Examples:
         >>> SumRouting(1, 2)(torch.tensor([[[[0.0, 1.0]], [[0.0, 2.0]]]])).scores
         tensor([[0.9000]])
     """
+
+    takes_weights = takes_parent_mask = True
+
+    @property
+    def stack_gain(self) -> float:
+        return 3.0
 
     def assign(self, votes: Votes) -> Tensor:
         return torch.ones(votes.shape[:3], dtype=votes.dtype, device=votes.device)

@@ -30,11 +30,14 @@ class VMFRouting(SoftRouter):
         iterations: How often mu is computed.
         detach: Treat the couplings c as constants. The outputs are the same and a training step is
             faster, but the gradient is not the exact one.
+        total_weight: Count every set as this many votes; see `Router`.
 
     Examples:
         >>> VMFRouting(10, 16, kappa=4.0)(torch.randn(4, 32, 10, 16)).scores.shape
         torch.Size([4, 10])
     """
+
+    takes_weights = takes_parent_mask = True
 
     _options: ClassVar = {
         "kappa": Option(check_number, 0),
@@ -50,10 +53,11 @@ class VMFRouting(SoftRouter):
         kappa: float = 1.0,
         iterations: int = 3,
         detach: bool = False,
+        total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim)
+        super().__init__(num_parents, dim, total_weight=total_weight)
         self.kappa = kappa
         self.iterations = iterations
         self.detach = detach

@@ -15,11 +15,14 @@ class Votes(ABC):
     """A batch of votes V, which need not exist as a tensor.
 
     B samples each cast N votes of size D at J parents. Absent votes are zero. Every answer is in
-    float32 or wider, and passes gradients.
+    float32 or wider, and passes gradients. Sums and counts take each vote ``weights`` times, and give an
+    absent parent nothing.
 
     Attributes:
         shape: ``(B, N, J, D)``, or ``(B, N, 1, D)`` if every parent sees the same votes.
         mask: Which votes are present, ``(B, N)``; None if all are.
+        weights: How often each vote counts, ``(B, N)``, and 0 if it is absent; None for once.
+        parent_mask: Which parents are present, ``(B, J)``; None if all are.
         dtype: The type of the answers.
         device: Where they are.
         source_dtype: The type of what they were made from, in which a router answers.
@@ -27,6 +30,8 @@ class Votes(ABC):
     """
 
     backend: str = "auto"
+    weights: Tensor | None = None
+    parent_mask: Tensor | None = None
     _units: "Votes | None" = None
 
     def __init__(self, shape: tuple[int, int, int, int], mask: Tensor | None, like: Tensor) -> None:
@@ -80,10 +85,27 @@ class Votes(ABC):
         """Return :meth:`weighted_sum` for ``weights`` ``(N, J)`` that all samples have in common."""
         return self.weighted_sum(weights.expand(self.shape[0], -1, -1))
 
+    def _sum_by(self, weights: Tensor) -> Tensor:
+        """Return :meth:`sum` with each vote taken ``weights`` ``(B, N)`` times."""
+        return self._weighted_sum(weights.unsqueeze(-1).expand(self.shape[:3]))
+
+    def mass(self, weights: Tensor) -> Tensor:
+        """Return each sample's sum of ``weights`` ``(B, N, J)`` over its votes, ``(B, J)``."""
+        return tally(self._counted(weights))
+
+    def softmax(self, logits: Tensor) -> Tensor:
+        """Return the softmax of ``logits`` ``(B, N, J)`` over the parents that are present."""
+        found = shares(self._competing(logits))
+        return found if self.parent_mask is None else found * self.parent_mask.unsqueeze(1)
+
+    def _competing(self, logits: Tensor) -> Tensor:
+        """Return ``logits`` ``(B, N, J)`` with which no absent parent can win."""
+        return logits
+
     def couplings(self, parents: Tensor, *, cosine: bool = False) -> Tensor:
         """Return each parent's share of each vote in :meth:`soft_step`, ``(B, N, J)``."""
         compared = self._unit_votes() if cosine else self
-        return shares(compared.similarity(self._checked_parents(parents)))
+        return self.softmax(compared.similarity(self._checked_parents(parents)))
 
     def _unit_votes(self) -> "Votes":
         if self._units is None:
@@ -103,11 +125,15 @@ class Votes(ABC):
             cosine: Take the votes at unit length in the first line.
             detach: Treat A as a constant.
         """
-        return self._soft_step(self._checked_parents(parents), cosine, detach)
+        return self._soft_step(self._checked_parents(parents), cosine, detach, None, None)
 
-    def _soft_step(self, parents: Tensor, cosine: bool, detach: bool) -> Tensor:
+    def _soft_step(
+        self, parents: Tensor, cosine: bool, detach: bool, bias: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        """Return :meth:`soft_step` with ``bias`` ``(B, J)`` on the logits and ``weights`` ``(B, N)`` on A."""
         compared, parents = (self.detach(), parents.detach()) if detach else (self, parents)
-        return self._weighted_sum(compared.couplings(parents, cosine=cosine))
+        couplings = shares((compared._unit_votes() if cosine else compared).similarity(parents), bias)
+        return self._weighted_sum(couplings if weights is None else couplings * weights.unsqueeze(-1))
 
     def _checked_parents(self, parents: Tensor) -> Tensor:
         batch, _, columns, dim = self.shape
@@ -120,7 +146,8 @@ class Votes(ABC):
     ) -> tuple[Tensor, list[Tensor]]:
         """Return each vote's pull on each parent, and each rank's mask, all ``(B, N, J)``."""
         similarity = self.similarity(parents)
-        masks = [self.drop_absent(mask) for mask in rank_masks(similarity, len(thetas), winners)]
+        ranks = rank_masks(self._competing(similarity), len(thetas), winners)
+        masks = [self.drop_absent(mask) for mask in ranks]
         if use_similarity:
             return sum(masks[1:], masks[0]) * similarity, masks
         return neighbourhood(masks, thetas), masks
@@ -136,9 +163,36 @@ class Votes(ABC):
         """
         votes = self.detach()
         pull, masks = votes.ranking(parents.detach(), thetas, winners, use_similarity)
-        wins = torch.stack([tally(mask).sum(0) for mask in masks])
-        mass = wins[0] if pull is masks[0] else tally(pull).sum(0)
+        wins = torch.stack([votes.mass(mask).sum(0) for mask in masks])
+        mass = wins[0] if pull is masks[0] else votes.mass(pull).sum(0)
         return votes.pooled_sum(pull), torch.stack([mass, wins.sum(0), wins[0]])
+
+    def _compete_by(
+        self,
+        weights: Tensor,
+        parents: Tensor,
+        thetas: Sequence[float],
+        winners: Winners,
+        use_similarity: bool,
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return :meth:`compete` with each vote taken ``weights`` times, if a kernel can."""
+        return None
+
+    def _sizes(self) -> Tensor:
+        """Return about how large the entries of each vote are, ``(B, N)``, as constants."""
+        return self.tensor().detach().abs().amax((2, 3))
+
+    def _counted(self, weights: Tensor) -> Tensor:
+        """Return ``weights`` ``(B, N, J)`` times how often each vote counts at each parent."""
+        return self.drop_absent(weights)
+
+    def _counted_once(self) -> Tensor:
+        """Return how often each vote counts, ``(B, N)``."""
+        if self.weights is not None:
+            return self.weights
+        if self.mask is not None:
+            return self.mask.to(self.dtype)
+        return torch.ones(self.shape[:2], dtype=self.dtype, device=self.device)
 
     def count(self) -> Tensor:
         """Return how many votes each sample has present, ``(B, 1)``."""
@@ -147,7 +201,7 @@ class Votes(ABC):
         return self.mask.sum(1, keepdim=True).to(self.dtype)
 
     def drop_absent(self, weights: Tensor) -> Tensor:
-        """Return finite ``weights`` ``(B, N, J)`` with those of absent votes set to zero."""
+        """Return finite ``weights`` ``(B, N, J)`` with those of absent votes and parents set to zero."""
         if self.mask is None:
             return weights
         return weights * self.mask.unsqueeze(-1).to(weights.dtype)

@@ -73,7 +73,7 @@ class FactoredVotes(Votes):
         votes.backend, votes._norm = self.backend, norm
         return votes
 
-    def _choose(self, operation: str, *others: Tensor, formed: str | None = None) -> str:
+    def _choose(self, operation: str, *others: Tensor | None, formed: str | None = None) -> str:
         request = self.backend
         if self._gains is not None:  # they are what PyTorch makes of a norm, and no kernel takes them
             request = "reference" if request == "reference" else "torch"
@@ -123,24 +123,23 @@ class FactoredVotes(Votes):
         rows = parents.expand(self._weight.shape[0], -1, -1) if self._shared else parents.unsqueeze(1)
         return torch.bmm(rows, self._weight.flatten(2))
 
-    def _step(
-        self, backend: str, parents: Tensor | None, norm: Norm | None, raw: bool, detach: bool
-    ) -> Tensor:
-        """Run a compiled soft step."""
-        arguments = self._children, self._link, parents, None, None, norm, raw, detach
-        won, _, self._link = compiled.soft_step.chained(backend, *arguments)
+    def _step(self, backend: str, *arguments: object) -> Tensor:
+        """Run a compiled soft step, given its arguments from the parents on."""
+        won, _, self._link = compiled.soft_step.chained(backend, self._children, self._link, *arguments)
         return won
 
-    def _soft_step(self, parents: Tensor, cosine: bool, detach: bool) -> Tensor:
+    def _soft_step(
+        self, parents: Tensor, cosine: bool, detach: bool, bias: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
         formed = _SHARED if self._shared else None
         if cosine and self._norm is not None:
             formed = "votes that are normalised twice are formed"
-        backend = self._choose("soft_step", parents, formed=formed)
+        backend = self._choose("soft_step", parents, weights, formed=formed)
         if backend == "reference":
-            return self._stored()._soft_step(parents, cosine, detach)
+            return self._stored()._soft_step(parents, cosine, detach, bias, weights)
         if backend == "torch":
-            return super()._soft_step(parents, cosine, detach)
-        return self._step(backend, parents, "unit" if cosine else self._norm, cosine, detach)
+            return super()._soft_step(parents, cosine, detach, bias, weights)
+        return self._step(backend, parents, bias, weights, "unit" if cosine else self._norm, cosine, detach)
 
     def compete(
         self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
@@ -153,8 +152,36 @@ class FactoredVotes(Votes):
             found = [Votes.compete(part, parents, thetas, winners, use_similarity) for part in parts]
             won, tallies = (sum(each[1:], each[0]) for each in zip(*found, strict=True))
             return won, tallies
-        factors = self._children.detach(), self._weight.detach(), parents.detach()
         present = None if self._child_mask is None else self._child_mask.to(self.dtype)
+        return self._compete_in(backend, present, parents, thetas, winners, use_similarity)
+
+    def _compete_by(
+        self,
+        weights: Tensor,
+        parents: Tensor,
+        thetas: Sequence[float],
+        winners: Winners,
+        use_similarity: bool,
+    ) -> tuple[Tensor, Tensor] | None:
+        # The kernel has one weight for each child, and shared votes may have several.
+        if self.shape[1] != self._children.shape[1]:
+            return None
+        backend = self._choose("compete", parents, weights)
+        if backend in ("torch", "reference"):
+            return None
+        return self._compete_in(backend, weights, parents, thetas, winners, use_similarity)
+
+    def _compete_in(
+        self,
+        backend: str,
+        present: Tensor | None,
+        parents: Tensor,
+        thetas: Sequence[float],
+        winners: Winners,
+        use_similarity: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Run a compiled competition."""
+        factors = self._children.detach(), self._weight.detach(), parents.detach()
         # Sums, which a compiler follows through a schedule, where it would fix the entries of a new tensor.
         zero = parents.new_zeros(())
         ranked = torch.stack([zero + theta for theta in thetas])
@@ -223,13 +250,31 @@ class FactoredVotes(Votes):
         if backend == "reference":
             return self._stored().sum()
         if backend != "torch":
-            total = self._step(backend, None, self._norm, False, False)
+            total = self._step(backend, None, None, None, self._norm, False, False)
         elif (votes := self._applied())._gains is None:
             total = self._children.flatten(1) @ self._weight.flatten(2).flatten(0, 1).t()
             total = total.unflatten(1, self._weight.shape[:2])
         else:
             total = blocked.weighted_sum(votes._gains, votes._batch_last(), self._weight).permute(2, 0, 1)
         return total.sum(1, keepdim=True) if self._shared else total
+
+    def _sum_by(self, weights: Tensor) -> Tensor:
+        if self.shape[1] == self._children.shape[1]:
+            backend = self._choose("sum" if self._norm is None else "normalized_sum", weights)
+            if backend not in ("torch", "reference"):
+                return self._step(backend, None, None, weights, self._norm, False, False)
+            if self._norm is None and self._gains is None:
+                children = self._children * weights.unsqueeze(-1)
+                return self._like(children, self._weight, self._child_mask, None, None).sum()
+        return super()._sum_by(weights)
+
+    def _sizes(self) -> Tensor:
+        sizes = self._children.detach().abs().amax(2)
+        if self._norm is None and self._gains is None:
+            sizes = sizes * self._weight.detach().abs().amax()
+        else:
+            sizes = sizes.clamp_max(1)
+        return repeat_mask(sizes, self._weight.shape[0] if self._shared else 1)
 
     def total_similarity(self, parents: Tensor) -> Tensor:
         if parents.dim() == 3 or self._norm is not None or self._gains is not None:

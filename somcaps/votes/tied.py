@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from somcaps._checks import check_choice
-from somcaps._precision import widen
+from somcaps._precision import no_autocast, widen
 from somcaps.ops import blocked, cpp, modes
 from somcaps.ops.dispatch import choose, requested
 from somcaps.ops.norms import NORMS, Norm, gain, rescale
@@ -44,21 +44,25 @@ class TiedFactors(Votes):
     ) -> None:
         self._weight = widen(weight)
         self._children = children.to(self._weight.dtype)
-        super().__init__((children.shape[0], children.shape[1], *weight.shape[:2]), mask, self._children)
+        shape = children.shape[0], children.shape[1], weight.shape[0], weight.shape[1]
+        super().__init__(shape, mask, self._children)
         self.source_dtype = children.dtype
         self._types = weight.shape[2]
         self._positions = children.shape[1] // self._types
         self._gains = gains
         self._grouped: Tensor | None = None
+        self._last: tuple[Tensor, Tensor] | None = None
 
     def using(self, backend: str) -> Votes:
-        request, votes = requested(backend), self
+        request = requested(backend)
+        votes: Votes = self
         if request in ("cpp", "triton") or (request == "auto" and self._few()):
             votes = self._untied()
         elif request == "reference" or self.shape[2] == 1:
             formed = None if request == "reference" else "shared votes are no larger than their products"
             choose("tied_products", backend, (self._children, None), formed)
-            votes = StoredVotes(self.tensor(), self.mask)
+            with no_autocast(self.device):
+                votes = StoredVotes(self.tensor(), self.mask)
         else:
             choose("tied_products", backend, (self._children, None))
         votes.backend, votes.source_dtype = backend, self.source_dtype
@@ -91,10 +95,18 @@ class TiedFactors(Votes):
         similarity = pulled.permute(1, 2, 0, 3) @ self._groups().mT
         return similarity if self._gains is None else similarity * self._gains
 
-    def _collect(self, couplings: Tensor) -> Tensor:
-        """Return the sum of the votes times ``couplings`` ``(B, T, J, P)``."""
+    def _weighed(self, weights: Tensor | None) -> Tensor:
+        """Return `_groups` times ``weights`` ``(B, N)``. A router's steps all have the same."""
+        if weights is None:
+            return self._groups()
+        if self._last is None or self._last[0] is not weights:
+            self._last = weights, self._groups() * self._by_type(weights.unsqueeze(-1))
+        return self._last[1]
+
+    def _collect(self, couplings: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return the sum of the votes times ``couplings`` ``(B, T, J, P)`` and ``weights`` ``(B, N)``."""
         couplings = couplings if self._gains is None else couplings * self._gains
-        pooled = (couplings @ self._groups()).permute(2, 0, 1, 3).flatten(2)
+        pooled = (couplings @ self._weighed(weights)).permute(2, 0, 1, 3).flatten(2)
         return (pooled @ self._weight.flatten(2).mT).transpose(0, 1)
 
     def similarity(self, parents: Tensor) -> Tensor:
@@ -103,18 +115,28 @@ class TiedFactors(Votes):
     def _weighted_sum(self, weights: Tensor) -> Tensor:
         return self._collect(self._by_type(weights).mT)
 
-    def _soft_step(self, parents: Tensor, cosine: bool, detach: bool) -> Tensor:
+    def _soft_step(
+        self, parents: Tensor, cosine: bool, detach: bool, bias: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
         compared = self._unit_votes() if cosine else self
         if not isinstance(compared, TiedFactors):
-            return super()._soft_step(parents, cosine, detach)
+            return super()._soft_step(parents, cosine, detach, bias, weights)
         logits = compared._compare(parents)
-        return self._collect((logits.detach() if detach else logits).softmax(2))
+        logits = logits if bias is None else logits + bias[:, None, :, None]
+        return self._collect((logits.detach() if detach else logits).softmax(2), weights)
 
     def sum(self) -> Tensor:
+        return self._sum_by(None)
+
+    def _sum_by(self, weights: Tensor | None) -> Tensor:
         if self._gains is not None:
-            return self._collect(self._gains.new_ones(()))
-        total = self._groups().sum(2).flatten(1) @ self._weight.flatten(2).flatten(0, 1).t()
+            return self._collect(self._gains.new_ones(()), weights)
+        total = self._weighed(weights).sum(2).flatten(1) @ self._weight.flatten(2).flatten(0, 1).t()
         return total.unflatten(1, self._weight.shape[:2])
+
+    def _sizes(self) -> Tensor:
+        sizes = self._children.detach().abs().amax(2)
+        return sizes * self._weight.detach().abs().amax() if self._gains is None else sizes
 
     def normalized(self, norm: Norm) -> Votes:
         check_choice("norm", norm, NORMS)

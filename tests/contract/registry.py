@@ -22,10 +22,13 @@ CASES = [
     *router("somcaps.PerSampleSOMRouting"),
     *router("somcaps.PerSampleSOMRouting", label="literal", rule="literal"),
     *router("somcaps.DynamicRouting"),
+    *router("somcaps.DynamicRouting", label="total", iterations=2, total_weight=8.0),
+    *module("somcaps.DynamicRouting", label="logits", example=(5, 3), masked=True, build=lambda cls, **factory: somcaps.CapsuleLayer(somcaps.TiedVotes(3, 4, 6, shared=True), cls(4, 6, iterations=2, logits=torch.randn(9, 4)), **factory)),
     *router("somcaps.VMFRouting"),
     *router("somcaps.SumRouting"),
     *router("somcaps.KMeansRouting"),
     *router("somcaps.EMRouting"),
+    *router("somcaps.EMRouting", label="poses", poses=True, iterations=2),
     *router("somcaps.SelfAttentionRouting"),
     *module("somcaps.PrimaryCaps", 3, 2, 4, (3, 2), stride=(2, 1), example=(3, 7, 4)),
     *module("somcaps.ReducedVotes", 5, 3, 4, 6, example=(5, 3)),
@@ -38,6 +41,7 @@ CASES = [
     *module("somcaps.DenseDecoder", 3, 4, (2, 5, 6), hidden=(9,), example=(3, 4)),
     *module("somcaps.ConvDecoder", 3, 4, (2, 5, 6), hidden=(4, 3), example=(3, 4)),
     *module("tests.layers.loss_adapter.LossAdapter", "MarginLoss", label="MarginLoss", example=lambda batch: (torch.randn(batch, 4), torch.randint(4, (batch,)))),
+    *module("tests.layers.loss_adapter.LossAdapter", "layers.spread.SpreadLoss", label="SpreadLoss", example=lambda batch: (torch.randn(batch, 4), torch.randint(4, (batch,)))),
     *module("tests.layers.loss_adapter.LossAdapter", "ReconstructionLoss", label="ReconstructionLoss", example=lambda batch: (torch.rand(batch, 2, 3, 4), torch.rand(batch, 2, 3, 4))),
 ]
 # fmt: on

@@ -1,0 +1,57 @@
+"""Check a call's ``weights`` and ``parent_mask``, and attach them to its votes."""
+
+import torch
+from torch import Tensor
+
+from somcaps._checks import check_shape
+from somcaps.functional.som import divisor
+from somcaps.ops import modes
+from somcaps.votes import Votes
+from somcaps.votes.base import zero_absent
+from somcaps.votes.weighted import WeightedVotes
+
+
+def free_to_read(x: Tensor) -> bool:
+    """Return whether Python can branch on ``x`` with no wait for a device and no harm to a tracer."""
+    return x.device.type == "cpu" and not torch.compiler.is_compiling() and not modes.needs_plain_code((x,))
+
+
+def spare_weightless(x: Tensor, weights: Tensor) -> Tensor:
+    """Zero the entries of ``x`` ``(B, N, ...)`` that are not finite and have the weight 0.
+
+    The finite ones stay, since they give that weight its gradient.
+    """
+    counted = (weights != 0)[(..., *[None] * (x.dim() - weights.dim()))]
+    return torch.where(counted | (x.detach().abs() < torch.inf), x, 0.0)
+
+
+def _checked_weights(weights: Tensor, votes: Votes) -> Tensor:
+    if check_shape("weights", weights, votes.shape[:2]).is_complex():
+        raise TypeError(f"weights must be a real tensor, got {weights.dtype}")
+    weights = zero_absent(weights.to(votes.dtype), votes.mask)
+    negative = weights < 0
+    if not free_to_read(weights):
+        return torch.where(negative, torch.nan, weights)
+    if negative.any():
+        raise ValueError(f"weights must be at least 0, got {float(weights.detach()[negative].min()):g}")
+    return weights
+
+
+def weigh(
+    votes: Votes, weights: Tensor | None, parent_mask: Tensor | None, num_parents: int, total: float | None
+) -> Votes:
+    """Return the votes with these weights, scaled to add up to ``total`` if given, and these parents."""
+    if isinstance(votes, WeightedVotes):  # one router has handed its votes to another
+        if weights is not None or parent_mask is not None:
+            raise ValueError("weights and parent_mask must be None beside a Votes that has its own")
+        votes, weights, parent_mask = votes._votes, votes.weights, votes.parent_mask
+    elif weights is not None:
+        weights = _checked_weights(weights, votes)
+    if parent_mask is not None:
+        check_shape("parent_mask", parent_mask, (votes.shape[0], num_parents))
+        if parent_mask.dtype != torch.bool:
+            raise TypeError(f"parent_mask must be a bool tensor (True = present), got {parent_mask.dtype}")
+    if total is not None:
+        weights = votes._counted_once() if weights is None else weights
+        weights = weights / divisor(weights.sum(1, keepdim=True)) * total
+    return WeightedVotes(votes, weights, parent_mask)
