@@ -344,6 +344,7 @@ def backward_kernel(
         offsets = _load_scalars(bias, b, j, samples, J)
         g_won = _load_parents(grad_won, b, j, samples, J * D, J, D, DT)
         g_mass = _load_scalars(grad_mass, b, j, samples, J)
+        later = _indices(first, 1) > 0  # a tensor, since Triton 3.3 cannot interpret a plain bool in a mask
         g_centres = tl.zeros((BT, JT, DT), tl.float32)
         g_offsets = tl.zeros((BT, JT), tl.float32)
         for i in range(part * span, tl.minimum(part * span + span, count)):
@@ -357,7 +358,7 @@ def backward_kernel(
             g_offsets += g_logits
             if grad_weights is not None:
                 if J > JT:
-                    g_each += tl.load(grad_weights + b * count + i, (b < samples) & (first > 0), 0.0)
+                    g_each += tl.load(grad_weights + b * count + i, (b < samples) & later, 0.0)
                 tl.store(grad_weights + b * count + i, g_each, b < samples)
             if grad_children is not None:
                 for start in range(0, DI, KT):
@@ -367,7 +368,7 @@ def backward_kernel(
                     w = tl.load(weight + w_at, w_inside, 0.0)
                     g_x = tl.dot(tl.reshape(g_votes, (BT, JT * DT)), w, input_precision="ieee")
                     if J > JT:
-                        g_x += tl.load(grad_children + x_at, x_inside & (first > 0), 0.0)
+                        g_x += tl.load(grad_children + x_at, x_inside & later, 0.0)
                     tl.store(grad_children + x_at, g_x, x_inside)
         if grad_parents is not None:
             parents_at, parents_inside = _parent_tile(b, j, samples, J * D, J, D, DT)

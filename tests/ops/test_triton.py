@@ -8,10 +8,12 @@ import os
 import re
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 import torch
+from packaging.version import Version
 
 from somcaps.ops import triton_step
 from tests.contract.support import EXHAUSTIVE
@@ -20,6 +22,10 @@ from tests.ops import triton_targets as targets
 
 AT_START = os.environ.get("TRITON_INTERPRET")
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs triton: pip install '.[triton]'")
+
+
+def at_least(package, release):
+    return Version(import_module(package).__version__) >= Version(release)
 
 
 @contextmanager
@@ -41,6 +47,8 @@ def run(request, tmp_path_factory):
     device = request.getfixturevalue("device") if on_gpu else torch.device("cpu")
     if on_gpu and device.type != "cuda":
         pytest.skip("needs a CUDA device")
+    if not on_gpu and at_least("numpy", "2.4") and not at_least("triton", "3.7"):
+        pytest.skip("with numpy 2.4 or later, the interpreter needs triton 3.7 or later")
     with process(tmp_path_factory.mktemp("triton"), interpret=not on_gpu) as call:
         yield lambda check, *given, **named: call(check, device, *given, **named)
 
