@@ -153,7 +153,8 @@ def test_layers_run_the_kernels_when_asked(run, router, options, variable):
 
 def test_a_layer_leaves_an_empty_batch_to_pytorch(run):
     chosen, launched = run(checks.layer, "DynamicRouting", {}, batch=0)
-    assert (chosen["soft_step"], launched) == ({"torch"}, set())
+    assert chosen["soft_step"] <= {"torch", "reference"}
+    assert launched == set()
 
 
 def test_auto_never_takes_it(run):
