@@ -11,6 +11,7 @@ from somcaps.layers.losses import MarginLoss, ReconstructionLoss
 from somcaps.layers.primary import PrimaryCaps, PrimaryCaps1d, PrimaryCaps3d
 from somcaps.layers.residual import CapsuleNorm, ResidualCapsules
 from somcaps.layers.scale import ScoreScale
+from somcaps.layers.spread import SpreadLoss
 from somcaps.layers.tied import MatrixVotes, TiedVotes
 from somcaps.layers.voting import ReducedVotes, SharedVotes
 from somcaps.porting import port_capsules
@@ -56,6 +57,7 @@ __all__ = [
     "ScoreScale",
     "SelfAttentionRouting",
     "SharedVotes",
+    "SpreadLoss",
     "SumRouting",
     "TiedVotes",
     "VMFRouting",

@@ -140,7 +140,7 @@ def _read_convs(conv: Any) -> list[nn.Conv2d]:
     """Return the convolutions as a list, if together they are one that `PrimaryCaps` can hold."""
     if conv is None:
         return []
-    convs = list(conv) if isinstance(conv, (list, tuple, nn.ModuleList)) else [conv]
+    convs: list[Any] = list(conv) if isinstance(conv, (list, tuple, nn.ModuleList)) else [conv]
     if not (convs and all(isinstance(each, nn.Conv2d) for each in convs)):
         got = ", ".join(sorted({type(each).__name__ for each in convs})) or "none"
         raise TypeError(f"conv must be an nn.Conv2d, a list of them or None, got {got}")

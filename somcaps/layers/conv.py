@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from somcaps.ops.dispatch import REQUESTS, Backend
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing.base import Router
 
+T = TypeVar("T")
 VoteKind = Literal["reduced", "shared", "tied", "matrix"]
 Cutter = Callable[[Tensor, Sequence[Taps]], Tensor]
 
@@ -104,8 +105,16 @@ class CapsuleConvNd(Configured):
         self._configure(kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         if not isinstance(votes, nn.Module):
-            gain = 3 * routing.num_parents if gain is None else check_number("gain", gain, 0, strict=True)
             taps = math.prod(self.kernel_size)
+            if gain is None:
+                # A pose is the mean of its votes, not their sum, so each vote starts as large as a child.
+                gain = (
+                    math.sqrt(taps * self.num_types)
+                    if getattr(routing, "poses", False)
+                    else routing.stack_gain
+                )
+            gain = check_number("gain", gain, 0, strict=True)
+            gain *= math.sqrt(min(taps, self._sparsity()))
             votes = _vote_layer(votes, taps, self.num_types, self.child_dim, routing, gain, **factory)
         elif gain is not None:
             raise ValueError(f"gain must be None when votes is a module, which has its own, got {gain!r}")
@@ -122,17 +131,21 @@ class CapsuleConvNd(Configured):
         """Return the grid of the output, given that of the input as one integer an axis."""
         return tuple(each.number for each in self._taps(check_sizes("size", size, self._axes)))
 
-    def forward(self, children: Tensor | Routed, mask: Tensor | None = None) -> Routed:
+    def forward(
+        self, children: Tensor | Routed, mask: Tensor | None = None, *, weights: Tensor | None = None
+    ) -> Routed:
         children = self._read(children)
-        mask, taps = self._present(children, mask), self._taps(children.shape[1:-2])
-        return route_windows(self.window, self._cut, children, mask, taps)
+        marks, taps = self._marks(children, mask, weights), self._taps(children.shape[1:-2])
+        return route_windows(self.window, self._cut, children, marks, taps)
 
-    def assignments(self, children: Tensor | Routed, mask: Tensor | None = None) -> Tensor:
+    def assignments(
+        self, children: Tensor | Routed, mask: Tensor | None = None, *, weights: Tensor | None = None
+    ) -> Tensor:
         """Return `Router.assignments` for each window, ``(B, *output grid, votes of a window, J)``."""
         children = self._read(children)
-        taps = self._taps(children.shape[1:-2])
-        windows = _windows(self._cut, children, self._present(children, mask), taps)
-        return _join(self.window.assignments(*windows), children.shape[0], taps)
+        marks, taps = self._marks(children, mask, weights), self._taps(children.shape[1:-2])
+        found = _on_windows(self.window.assignments, self._cut, children, marks, taps)
+        return _join(found, children.shape[0], taps)
 
     def output_mask(self, mask: Tensor) -> Tensor:
         """Return the next layer's mask, in the form of this one: True where a window has a child present."""
@@ -155,13 +168,25 @@ class CapsuleConvNd(Configured):
         hint = "; PrimaryCaps gives such a grid with flatten=False" if self._axes == 2 else ""
         return check_floats("children", capsules_of(x), shape, hint)
 
-    def _present(self, children: Tensor, mask: Tensor | None) -> Tensor | None:
-        """Return a mask of each child, or None if every window is full."""
-        if mask is None:
-            return torch.ones_like(children[..., 0], dtype=torch.bool) if self._has_gaps() else None
-        if isinstance(mask, Tensor) and mask.dim() == self._axes + 1:
-            return check_mask(mask, children.shape[:-2]).unsqueeze(-1).expand(children.shape[:-1])
-        return check_mask(mask, children.shape[:-1])
+    def _marks(self, children: Tensor, mask: Tensor | None, weights: Tensor | None) -> dict[str, Tensor]:
+        """Return the window's keywords, each with one entry for every child of the grid."""
+        marks = {}
+        if mask is not None:
+            marks["mask"] = check_mask(self._per_child("mask", mask, children), children.shape[:-1])
+        elif self._has_gaps():
+            marks["mask"] = torch.ones_like(children[..., 0], dtype=torch.bool)
+        if weights is not None:
+            marks["weights"] = self._per_child("weights", weights, children)
+        return marks
+
+    def _per_child(self, name: str, value: Tensor, children: Tensor) -> Tensor:
+        if isinstance(value, Tensor) and value.dim() == self._axes + 1:
+            return check_shape(name, value, children.shape[:-2]).unsqueeze(-1).expand(children.shape[:-1])
+        return check_shape(name, value, children.shape[:-1])
+
+    def _sparsity(self) -> int:
+        """Return n, if one place of a window in n holds children."""
+        return 1
 
     def _has_gaps(self) -> bool:
         return max(self.padding) > 0
@@ -183,18 +208,23 @@ class CapsuleConvNd(Configured):
         return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}{dilation}"
 
 
-def _windows(
-    cutter: Cutter, children: Tensor, mask: Tensor | None, taps: Sequence[Taps]
-) -> tuple[Tensor, Tensor | None]:
-    """Return the windows of all samples as one batch, and their mask."""
-    return cutter(children, taps), None if mask is None else cutter(mask.unsqueeze(-1), taps)[:, :, 0]
+def _on_windows(
+    call: Callable[..., T], cutter: Cutter, children: Tensor, marks: dict[str, Tensor], taps: Sequence[Taps]
+) -> T:
+    """Make one call on the windows of all samples."""
+    keywords = {name: cutter(value.unsqueeze(-1), taps)[:, :, 0] for name, value in marks.items()}
+    return call(cutter(children, taps), keywords.pop("mask", None), **keywords)
 
 
 def route_windows(
-    window: Callable[..., Routed], cutter: Cutter, children: Tensor, mask: Tensor | None, taps: Sequence[Taps]
+    window: Callable[..., Routed],
+    cutter: Cutter,
+    children: Tensor,
+    marks: dict[str, Tensor],
+    taps: Sequence[Taps],
 ) -> Routed:
     """Call ``window`` on the windows of a grid, and return its outputs as a grid."""
-    routed, batch = window(*_windows(cutter, children, mask, taps)), children.shape[0]
+    routed, batch = _on_windows(window, cutter, children, marks, taps), children.shape[0]
     return Routed(_join(routed.scores, batch, taps), _join(capsules_of(routed), batch, taps))
 
 
@@ -208,7 +238,7 @@ class CapsuleConv1d(CapsuleConvNd):
 
     Shape:
         - children: ``(B, L, num_types, child_dim)``, or the `Routed` of such a grid.
-        - mask: ``(B, L)`` or ``(B, L, num_types)``.
+        - mask, weights: ``(B, L)`` or ``(B, L, num_types)``.
         - output: `Routed` scores ``(B, *grid_size(L), J)`` and capsules ``(B, *grid_size(L), J, D)``.
 
     Examples:
@@ -239,7 +269,7 @@ class CapsuleConv2d(CapsuleConvNd):
             each place and type, and "tied" one for each type and parent. "matrix" is "reduced" with the
             poses of `MatrixVotes`. Or give a vote layer for the children of one window.
         gain: The sum of a window's votes starts about this many times the size of a child. The default
-            suits the router, so that capsules neither fade nor grow through a stack.
+            is the router's ``stack_gain``; for ``EMRouting(poses=True)``, each vote starts a child's size.
         fused: As in `CapsuleLayer`.
         backend: Likewise.
         device: If given, the router is moved there too.
@@ -251,6 +281,7 @@ class CapsuleConv2d(CapsuleConvNd):
     Shape:
         - children: ``(B, H, W, num_types, child_dim)``, or the `Routed` of such a grid.
         - mask: ``(B, H, W)`` or ``(B, H, W, num_types)``, True where a child is present.
+        - weights: Shaped like the mask; see `CapsuleLayer`. For matrix capsules, the last layer's scores.
         - output: `Routed` scores ``(B, *grid_size(H, W), J)`` and capsules ``(B, *grid_size(H, W), J, D)``.
 
     Examples:
@@ -269,7 +300,7 @@ class CapsuleConv3d(CapsuleConvNd):
 
     Shape:
         - children: ``(B, depth, H, W, num_types, child_dim)``, or the `Routed` of such a grid.
-        - mask: ``(B, depth, H, W)`` or ``(B, depth, H, W, num_types)``.
+        - mask, weights: ``(B, depth, H, W)`` or ``(B, depth, H, W, num_types)``.
         - output: `Routed` scores ``(B, *grid, J)`` and capsules ``(B, *grid, J, D)``, where ``grid`` is
           ``grid_size(depth, H, W)``.
 
@@ -302,6 +333,7 @@ class ConvCapsuleLayer(CapsuleConv2d):
         - children: ``(B, rows * columns * num_types, child_dim)`` ordered by row, column, then type, as
           `PrimaryCaps` gives them; ``(B, rows, columns, num_types, child_dim)``; or the `Routed` of either.
         - mask: ``(B, rows * columns * num_types)``, True where a child is present; or a grid's mask.
+        - weights: Shaped like the mask.
         - output: `Routed` scores ``(B, num_outputs)`` and capsules ``(B, num_outputs, D)``, ordered alike.
 
     Examples:
@@ -332,8 +364,10 @@ class ConvCapsuleLayer(CapsuleConv2d):
         self.out_grid = self.grid_size(*self.in_grid)
         self.num_outputs = math.prod(self.out_grid) * routing.num_parents
 
-    def forward(self, children: Tensor | Routed, mask: Tensor | None = None) -> Routed:
-        scores, capsules = super().forward(children, mask)
+    def forward(
+        self, children: Tensor | Routed, mask: Tensor | None = None, *, weights: Tensor | None = None
+    ) -> Routed:
+        scores, capsules = super().forward(children, mask, weights=weights)
         return Routed(scores.flatten(1), _grids.flatten(capsules))
 
     def output_mask(self, mask: Tensor) -> Tensor:
@@ -356,11 +390,11 @@ class ConvCapsuleLayer(CapsuleConv2d):
             )
         return children.unflatten(1, shape)
 
-    def _present(self, children: Tensor, mask: Tensor | None) -> Tensor | None:
-        if isinstance(mask, Tensor) and mask.dim() <= 2:
-            check_mask(mask, (children.shape[0], math.prod(children.shape[1:-1])))
-            mask = mask.unflatten(1, children.shape[1:-1])
-        return super()._present(children, mask)
+    def _per_child(self, name: str, value: Tensor, children: Tensor) -> Tensor:
+        if isinstance(value, Tensor) and value.dim() <= 2:
+            check_shape(name, value, (children.shape[0], math.prod(children.shape[1:-1])))
+            return value.unflatten(1, children.shape[1:-1])
+        return super()._per_child(name, value, children)
 
     def extra_repr(self) -> str:
         return f"in_grid={self.in_grid}, out_grid={self.out_grid}, {super().extra_repr()}"

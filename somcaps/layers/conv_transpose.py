@@ -26,8 +26,8 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
     matrices of place k in the kernel. Each position of the output routes the votes that reach it.
 
     Only one place in ``stride ** 2`` reaches any one position. With "reduced" or "shared" votes and a router
-    of ours, the others are skipped. Otherwise, or under a hook on ``window`` or its parts, they are routed
-    as absent children, to the same result.
+    of ours, the others are skipped. Otherwise, or given ``weights``, or under a hook on ``window`` or its
+    parts, they are routed as absent children, to the same result.
 
     Args:
         output_padding: Rows and columns added at the end, as in `torch.nn.ConvTranspose2d`.
@@ -35,7 +35,7 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
     The other arguments are `CapsuleConv2d`'s.
 
     Shape:
-        - children, mask: As in `CapsuleConv2d`.
+        - children, mask, weights: As in `CapsuleConv2d`.
         - output_size: The output's height and width, in place of ``output_padding``. Give the grid that a
           strided `CapsuleConv2d` took, to undo its rounding.
         - output: `Routed` scores ``(B, *grid_size(H, W), J)`` and capsules ``(B, *grid_size(H, W), J, D)``.
@@ -77,24 +77,28 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
         children: Tensor | Routed,
         mask: Tensor | None = None,
         *,
+        weights: Tensor | None = None,
         output_size: Sequence[int] | None = None,
     ) -> Routed:
         children = self._read(children)
-        mask, taps = self._present(children, mask), self._taps(children.shape[1:-2], output_size)
-        phases = self._phases(taps)
+        marks, taps = self._marks(children, mask, weights), self._taps(children.shape[1:-2], output_size)
+        phases = self._phases(taps) if weights is None and self._may_skip() else None
         if phases is None:
-            return route_windows(self.window, self._cut, children, mask, taps)
+            return route_windows(self.window, self._cut, children, marks, taps)
         weight = checked_weight(self.window.votes.weight, children)
         weight = weight.unflatten(2, (*self.kernel_size, self.num_types))
-        children, found = zero_absent(children, mask), []
+        children, found = zero_absent(children, marks["mask"]), []
         for (rows, down), (columns, across) in product(*phases):
             window = partial(self._route_places, weight[:, :, rows, columns].flatten(2, 4).contiguous())
-            found.append(route_windows(window, cut, children, mask, [down, across]))
+            found.append(route_windows(window, cut, children, marks, [down, across]))
         return Routed(*[self._weave(parts, taps) for parts in zip(*found, strict=True)])
 
     def _choices(self) -> list[int]:
         """Return how many sizes of output each axis can have."""
         return [max(pair) for pair in zip(self.stride, self.dilation, strict=True)]
+
+    def _sparsity(self) -> int:
+        return self.stride[0] * self.stride[1]
 
     def _has_gaps(self) -> bool:
         return True
@@ -125,23 +129,23 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
         x = nn.functional.pad(x[:, :, None, :, None], (0, 0, 0, 0, 0, across - 1, 0, 0, 0, down - 1))
         return cut(x.flatten(3, 4).flatten(1, 2), taps)
 
+    def _may_skip(self) -> bool:
+        """Return whether nothing could tell that the places without children are left out of each window."""
+        window, votes, routing = self.window, self.window.votes, self.window.routing
+        if not (is_plain(window, CapsuleLayer) and is_plain(votes, VoteLayer) and is_plain(routing, Router)):
+            return False
+        # A rule of the user's, or one with a number for each vote, may depend on where a vote stands.
+        ours = (
+            type(routing).__module__.startswith("somcaps.") and type(votes).lazy_votes is VoteLayer.lazy_votes
+        )
+        by_place = [getattr(routing, name, None) is not None for name in ("prior", "logits")]
+        return window.fused and ours and not any(by_place)
+
     def _phases(self, taps: Sequence[Taps]) -> list[list[tuple[slice, Taps]]] | None:
         """Return, for each axis and each remainder by its stride, the places that reach those positions.
 
         Their taps lie on the grid as it came. None means that whole windows must be routed.
         """
-        window, routing = self.window, self.window.routing
-        plain = (
-            is_plain(window, CapsuleLayer) and is_plain(window.votes, VoteLayer) and is_plain(routing, Router)
-        )
-        # A rule of the user's, or a prior for each vote, may depend on where in its window a vote stands.
-        orderless = type(routing).__module__.startswith("somcaps.") and not getattr(
-            routing, "num_votes", None
-        )
-        if not (
-            plain and window.fused and orderless and type(window.votes).lazy_votes is VoteLayer.lazy_votes
-        ):
-            return None
         phases: list[list[tuple[slice, Taps]]] = [[], []]
         for axis, (offsets, number, _, overhang) in enumerate(taps):
             stride = self.stride[axis]

@@ -137,8 +137,13 @@ def test_the_transposed_layer_skips_empty_places_unless_something_could_tell(mon
     assert_close(layer(x), expected)
     assert seen[4:] == [(24, 32), "hook"]
 
-    prior = CapsuleConvTranspose2d(2, 3, somcaps.SelfAttentionRouting(3, 4, num_votes=32), 4, 2, 1)
-    assert prior(x).scores.shape == (1, 4, 6, 3)
+    for by_place in (
+        somcaps.SelfAttentionRouting(3, 4, num_votes=32),
+        DynamicRouting(3, 4, logits=torch.randn(32, 3)),
+    ):
+        layer = CapsuleConvTranspose2d(2, 3, by_place, 4, 2, 1)
+        expected, layer.fused = layer(x), False
+        assert_close(layer(x), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("grid", [(5, 8), (6, 7)])
@@ -159,6 +164,18 @@ def test_a_vote_layer_of_your_own_takes_each_window():
     votes[0].weight.data = tied.window.votes.weight.data.view(20, 3)
     x = torch.randn(2, 6, 1, 3)
     assert_close(own(x), tied(x))
+
+
+@pytest.mark.parametrize(
+    "cls", [CapsuleConv2d, CapsuleConvTranspose2d, functools.partial(ConvCapsuleLayer, (3, 4))]
+)
+def test_each_child_takes_its_weight_into_every_window(cls):
+    layer, x = cls(2, 3, SumRouting(4, 5), 3, 2, 1, dtype=F64), torch.randn(2, 3, 4, 2, 3, dtype=F64)
+    for weights in (torch.rand(2, 3, 4, 2, dtype=F64), torch.rand(2, 3, 4, dtype=F64)):
+        found = step(layer, (x, weights), lambda x, w: layer(x, weights=w))
+        assert_near(found, step(layer, (x, weights), lambda x, w: layer(x * w.view(2, 3, 4, -1, 1))))
+    layer.window.routing, mask = DynamicRouting(4, 5), weights > 0.5
+    assert_close(layer(x, weights=mask.double()), layer(x, mask))
 
 
 def test_a_padded_sequence_gives_the_capsules_of_the_short_one():
