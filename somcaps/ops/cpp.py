@@ -74,17 +74,21 @@ def soft_step(*arguments: object) -> tuple[Tensor, Tensor]:
 
 
 def soft_step_backward(
-    grads: Sequence[Tensor | None], needs: Sequence[bool], *arguments: object, onto: Tensor | None = None
+    grads: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    *arguments: object,
+    onto: Sequence[Tensor | None] = (None, None),
 ) -> list[Tensor | None]:
     arrays, numbers = _step(*arguments)  # type: ignore[arg-type]
     shape = numbers["batch"], numbers["parents"], numbers["dim"]
     arrays.update(grad_out=_given(grads[0], *shape), grad_mass=_given(grads[1], *shape[:2]))
     found: list[Tensor | None] = []
-    for name, needed in zip(("x", "w", "c", "bias", "weights"), needs, strict=True):
+    names = "x", "w", "c", "bias", "weights"
+    for name, needed, running in zip(names, needs, (*onto, None, None, None), strict=True):
         like = shape if name == "c" else arrays[name][1]
-        found.append(onto if name == "w" and onto is not None else _new(*like)[0] if needed else None)
+        found.append(running if running is not None else _new(*like)[0] if needed else None)
         arrays[f"grad_{name}"] = found[-1], like
-    _run("step_backward", arrays, add_weight=onto is not None, **numbers)
+    _run("step_backward", arrays, add_x=onto[0] is not None, add_weight=onto[1] is not None, **numbers)
     if found[2] is not None and not numbers["own_parents"]:
         found[2] = found[2].sum(0)
     return found

@@ -14,7 +14,7 @@ from somcaps.ops import toolchain
 FOLDER = Path(__file__).parent
 KERNELS = ("step_forward", "step_backward", "compete", "norm_forward", "norm_backward")
 
-_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight
+_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight add_x
     shared winners ranks use_similarity threads"""
 _POINTERS = """fork workspace x w c bias weights thetas grad_out grad_mass
     out mass grad_x grad_w grad_c grad_bias grad_weights"""

@@ -1,7 +1,6 @@
 """Join an operation's forms to autograd, and register it with `torch.library` so that tracers see it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from somcaps._precision import no_autocast
 from somcaps.ops.modes import watched
 
 _LIBRARY = torch.library.Library("somcaps", "FRAGMENT")
+_RUNNING = "_somcaps_running_sum"
 
 
 class Form(NamedTuple):
@@ -20,7 +20,8 @@ class Form(NamedTuple):
         forward: Takes the operation's arguments to a tuple of tensors.
         backward: Takes ``(grads, needs, *arguments)`` to a gradient, or None, for each tensor argument.
             Of ``grads``, only the first is never None.
-        adds: Whether ``backward`` takes ``onto=``, a gradient of the second argument to add to in place.
+        adds: Whether ``backward`` takes ``onto=``, gradients of the first two arguments to add to in place.
+            Either may be None.
     """
 
     forward: Callable[..., Sequence[Tensor]]
@@ -55,13 +56,9 @@ class Operator:
             name, f"(str backend, {signature}) -> ({results})", self._forward, self._shapes
         )
         if self.differentiable:
-            rest = f"str backend, Tensor?[] grads, bool[] needs, {signature}) -> Tensor[]"
-            self.backward = _define(
-                f"{name}_backward", f"({rest}", partial(self._backward, None), _like_needed
-            )
+            schema = f"(str backend, Tensor?[] grads, bool[] needs, {signature}) -> Tensor[]"
+            self.backward = _define(f"{name}_backward", schema, self._backward, _like_needed)
             torch.library.register_autograd(self.forward, self._traced_gradients, setup_context=self._keep)
-        if any(form.adds for form in forms.values()):
-            self.backward_onto = _define(f"{name}_backward_onto", f"(Tensor(a!) onto, {rest}", self._backward)
 
     def __call__(self, backend: str, *arguments: Any) -> Any:
         if self._recorded(arguments):
@@ -73,14 +70,14 @@ class Operator:
         return self.forward(*inputs) if watched() else self._forward(*inputs)
 
     def chained(self, backend: str, *arguments: Any) -> tuple[Any, ...]:
-        """Call the operation, and also return its second argument, to be passed to the next such call.
+        """Call the operation, and also return its first two arguments, to be passed to the next such call.
 
-        The calls then add their gradients of that argument into one tensor. For matrices that are larger
-        than the batch, making one for each call would take longer than the arithmetic.
+        The calls then add their gradients of each into one tensor. For matrices that are larger than the
+        batch, making one for each call would take longer than the arithmetic.
         """
-        if self.forms[backend].adds and self._recorded(arguments) and arguments[1].requires_grad:
+        if self.forms[backend].adds and self._recorded(arguments) and not watched():
             return _Eager.apply(self, True, backend, *arguments)
-        return (*self(backend, *arguments), arguments[1])
+        return (*self(backend, *arguments), *arguments[:2])
 
     def _recorded(self, arguments: Sequence[Any]) -> bool:
         """Return whether eager autograd records this call. Its own function is quicker than the library's."""
@@ -99,17 +96,9 @@ class Operator:
             tuple(x.new_empty(x.shape) for x in found) if self.outputs > 1 else found.new_empty(found.shape)
         )
 
-    def _backward(
-        self,
-        onto: Tensor | None,
-        backend: str,
-        grads: list[Tensor | None],
-        needs: list[bool],
-        *arguments: Any,
-    ) -> list[Tensor]:
+    def _backward(self, backend: str, grads: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
         kernel: Any = self.forms[backend].backward
-        found = kernel(grads, needs, *arguments, **({} if onto is None else {"onto": onto}))
-        return [grad for grad, needed in zip(found, needs, strict=True) if needed and grad is not onto]
+        return [grad for grad, needed in zip(kernel(grads, needs, *arguments), needs, strict=True) if needed]
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
         ctx.backend, ctx.options = inputs[0], inputs[1 + self.num_tensors :]
@@ -181,32 +170,38 @@ class _Eager(torch.autograd.Function):
         operator._keep(ctx, inputs)
         found = operator._unrecorded(*inputs)
         ctx.shape = (found[0] if operator.outputs > 1 else found).shape
-        return (*found, inputs[2]) if chained else found
+        if not chained:
+            return found
+        # An output made here and marked constant, since marking an input would reach the caller's tensor.
+        links = [x if needed else x.detach() for x, needed in zip(inputs[1:3], ctx.needs_input_grad[3:5], strict=True)]
+        ctx.mark_non_differentiable(*[x for x, needed in zip(links, ctx.needs_input_grad[3:5], strict=True) if not needed])
+        return *found, *links
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         operator: Operator = ctx.operator
-        grads, earlier = list(given[: operator.outputs]), (*given, None)[operator.outputs]
+        grads, later = list(given[: operator.outputs]), list(given[operator.outputs :])
         needs = list(ctx.needs_input_grad[3 : 3 + operator.num_tensors])
         present = [grad for grad in grads if grad is not None]
         if not present:
-            found: list[Tensor | None] = [None] * len(needs)
+            found: list[Any] = [None] * len(needs)
         elif torch.is_grad_enabled() or not all(map(_has_memory, present)):
             found = _spread(operator.by_reference(ctx, grads, needs), needs)
         else:
             grads[0] = present[0].new_zeros(ctx.shape) if grads[0] is None else grads[0]
-            arguments = ctx.backend, grads, needs, *ctx.saved_tensors, *ctx.options
-            # Only a tensor that a later call has made for this purpose may be written to.
-            if earlier is not None and earlier.__dict__.pop("_somcaps_running", False):
-                others = [needs[0], False, *needs[2:]]
-                add = operator.backward_onto if watched() else operator._backward
-                found = _spread(add(earlier, *arguments), others)
-                found[1], earlier = earlier, None
+            arguments = grads, needs, *ctx.saved_tensors, *ctx.options
+            if watched():
+                found = _spread(operator.backward(ctx.backend, *arguments), needs)
             else:
-                fresh = operator.backward(*arguments) if watched() else operator._backward(None, *arguments)
-                found = _spread(fresh, needs)
-            if len(found) > 1 and found[1] is not None and isinstance(ctx.next_functions[1][0], type(ctx)):
-                found[1].__dict__["_somcaps_running"] = True
-        if earlier is not None:
-            found[1] = earlier if found[1] is None else found[1] + earlier
+                # Only a tensor that a later call has made for this purpose may be written to.
+                onto = [x if x is not None and x.__dict__.pop(_RUNNING, False) else None for x in later]
+                kernel: Any = operator.forms[ctx.backend].backward
+                found = list(kernel(*arguments, onto=onto) if later else kernel(*arguments))
+                for index, running in enumerate(onto):
+                    later[index] = later[index] if running is None else None
+                    if needs[index] and isinstance(ctx.next_functions[index][0], type(ctx)):
+                        found[index].__dict__[_RUNNING] = True
+        for index, grad in enumerate(later):
+            if grad is not None:
+                found[index] = grad if found[index] is None else found[index] + grad
         return None, None, None, *found, *[None] * len(ctx.options)

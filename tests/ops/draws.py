@@ -75,11 +75,10 @@ def check_step(seed, size=None):
         assert_close(found, each.detach(), what)
 
     grads = [torch.randn(expected[0].shape), torch.randn(expected[1].shape) if draw.random() < 0.5 else None]
-    onto = torch.ones_like(arguments[1]) if needs[1] and draw.random() < 0.5 else None
+    onto = [torch.ones_like(arguments[k]) if needs[k] and draw.random() < 0.5 else None for k in (0, 1)]
     found = cpp.soft_step_backward(grads, needs, *arguments, onto=onto)
     assert [grad is not None for grad in found] == needs
-    if onto is not None:
-        found[1] = onto - 1
+    found[:2] = [grad if running is None else running - 1 for grad, running in zip(found, onto, strict=False)]
     loss = sum((out * grad).sum() for out, grad in zip(expected, grads, strict=True) if grad is not None)
     loss = loss + 0 * sum(x.nan_to_num(0, 0, 0).sum() for x in wanted)
     truths = torch.autograd.grad(loss, wanted) if wanted else ()

@@ -50,6 +50,14 @@ def children_alone(layer, x):
     return torch.autograd.grad(loss_of(layer(x)), x)
 
 
+def frozen_matrices(layer, x):
+    return children_alone(layer.requires_grad_(False), x)
+
+
+def constant_children(layer, x):
+    return torch.autograd.grad(loss_of(layer(x.detach())), layer.votes.weight)
+
+
 def an_early_step_alone(layer, x):
     votes = layer.votes.lazy_votes(x)
     votes.backend = layer.backend
@@ -89,7 +97,7 @@ def traced(layer, x):
     "use",
     [
         *(twice, accumulated, hooked, children_alone, an_early_step_alone),
-        *(penalty, jacobian, mapped_backward, checkpointed, traced),
+        *(frozen_matrices, constant_children, penalty, jacobian, mapped_backward, checkpointed, traced),
     ],
 )
 def test_each_use_of_autograd_gives_what_formed_votes_give(use, backend, monkeypatch):

@@ -15,7 +15,7 @@ using Fork = void (*)(void (*body)(void*), void* data, unsigned threads, unsigne
 struct Call {
   Index batch, children, child_dim;  // B, I, Di
   Index columns, parents, dim;       // K, J, D; K = J unless the votes are shared
-  Index norm, raw_sum, detach, own_parents, add_weight;
+  Index norm, raw_sum, detach, own_parents, add_weight, add_x;
   Index shared, winners, ranks, use_similarity;
   Index threads;
   Fork fork;
@@ -30,7 +30,7 @@ struct Call {
   const float* grad_mass;
   float* out;
   float* mass;
-  float* grad_x;
+  float* grad_x;  // added to, not written, if add_x
   float* grad_w;  // added to, not written, if add_weight
   float* grad_c;  // (B, J, D), whatever the shape of c
   float* grad_bias;

@@ -41,12 +41,10 @@ class Competition {
           for (Index round = 0; round < rounds; ++round) compete(t, round, (t * rounds + round) * J * Di);
       }
       each_matrix([&](Index t, Index k, Index j, Index count, Index at) {
-        product(tile.ahead, count, D, Di, Matrix{pooled + at, Di, one}, Matrix{tile.matrix(t, k), Di, one},
-                [=, D = D](Index row, Index d, const auto& sums) LAMBDA {
-                  add_totals(won + (j + row) * D + d, COUNT(sums), [&](Index from, auto& some) LAMBDA {
-                    UNROLL for (int n = 0; n < least(COUNT(some), COUNT(sums)); ++n) some[n] = sums[from + n];
-                  });
-                });
+        product(tile.ahead, count, D, Di, Matrix{pooled + at, Di, one},
+                Matrix{tile.matrix(t, k), tile.stride, one},
+                [=, D = D](Index row, Index d, const auto& sums)
+                    LAMBDA { add_totals(won + (j + row) * D + d, sums); });
       });
       for (Index at = 0; at < 3 * J; ++at) tally[at] += total(tallies[at]);
     }

@@ -37,8 +37,8 @@ class Wanted {
 };
 
 struct Ahead {
-  Wanted gradient, matrix;
-  INLINE void ask() { gradient.ask() || matrix.ask(); }
+  Wanted gradient, matrix, children, grad_children;
+  INLINE void ask() { gradient.ask() || matrix.ask() || grad_children.ask() || children.ask(); }
 };
 
 INLINE void clear(Vec* to, Index count) {
@@ -58,6 +58,18 @@ INLINE void add_totals(float* to, Index count, Term term) {
     Vec sums[1];
     term(d, sums);
     to[d] += total(sums[0]);
+  }
+}
+
+// to[k] += the total over lanes of sums[k].
+template <int N>
+INLINE void add_totals(float* to, const Vec (&sums)[N]) {
+  if constexpr (N == 1) {
+    *to += total(sums[0]);
+  } else {
+    const Quad found = totals({sums[0], sums[1], sums[N > 2 ? 2 : 0], sums[N - 1]});
+    if constexpr (N == 4) return store_quad(to, load_quad(to) + found);
+    for (int k = 0; k < N; ++k) to[k] += found[k];
   }
 }
 

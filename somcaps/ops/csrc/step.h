@@ -20,7 +20,8 @@ struct Blocking {
     // Matrices that outgrow the cache are fetched for each block of samples, so those blocks are larger.
     samples = ceil_div(batch, ceil_div(batch, matrix > kCache ? 32 : 20));
     // Two vectors halve the sums across lanes, unless their matrices would push each other out.
-    vectors = least(share, matrix > kCache / 2 && matrix <= 4 * kCache ? 1 : 2);
+    // Those that cannot stay in any case are read in longer runs.
+    vectors = least(share, matrix > 4 * kCache ? 3 : matrix > kCache / 2 ? 1 : 2);
     resident = vectors * matrix <= 4 * kCache;
     keep = vectors * samples * votes <= 8 * kCache;
   }
@@ -51,6 +52,7 @@ class Step {
         dv(arena.take<Vec>(backward ? S * width + Di : 0)),
         dx(arena.take<Vec>(backward ? blocking.vectors * S * Di : 0)),
         dw(arena.take<Vec>(call.grad_w ? (hold ? J : 1) * blocking.vectors * D * Di : 0)),
+        scaled(arena.take<Vec>(kBlockRows * tile.stride)),
         peaks(arena.take<Vec>(S)),
         sums(arena.take<Vec>(S)) {}
 
@@ -65,8 +67,7 @@ class Step {
         if (mass) add_lanes(mass, a);
         if (call.norm && !call.raw_sum) each_cell([&](Index at) { a[at] *= stretches[at].gain; });
         for (Index j = 0; j < J; ++j) {
-          if (!keep) tile.load_matrix(j), recall(j);
-          gather(won, a, j);
+          keep ? gather(won, a, j) : (tile.load_matrix(j), pool(won, a, j));
         }
       }
     }
@@ -78,6 +79,7 @@ class Step {
       tile.move_to(t, vectors.end);
       for (Index b = samples.begin; b < samples.end; b += tile.samples) {
         tile.load_samples(b, samples.end);
+        if (call.grad_x) tile.want_samples(tile.ahead.grad_children, call.grad_x, b, tile.samples);
         if (!need_g) clear(along_g, cells);
         folded ? compare_folded() : compare<true>();
         for (Index t = 0; t < tile.vectors; ++t)
@@ -89,8 +91,8 @@ class Step {
         for (Index j = 0; j < J; ++j) {
           if (again || call.grad_x) tile.load_matrix(j);
           if (grad_w && (last || !hold)) tile.want(tile.ahead.gradient, grad_w, j);
-          if (again) recall(j);
-          if (grad_c) gather(grad_c, along_g, j);
+          if (again && call.norm) recall(j);
+          if (grad_c) keep || call.norm ? gather(grad_c, along_g, j) : pool(grad_c, along_g, j);
           if (grad_w || call.grad_x)
             for (Index t = 0; t < tile.vectors; ++t)
               folded ? to_factors_folded(t, j, first || !hold) : to_factors(t, j, first || !hold);
@@ -124,6 +126,7 @@ class Step {
   Vec* const dv;
   Vec* const dx;
   Vec* const dw;
+  Vec* const scaled;  // (a few samples, vectors, Di)
   Vec* const peaks;
   Vec* const sums;
 
@@ -204,8 +207,8 @@ class Step {
   // Form W' g, (samples, Di).
   template <class Done>
   INLINE void pull_back(Index t, Index j, Done done) const {
-    product(tile.ahead, tile.samples, Di, D, rows(call.grad_out, true, j), Matrix{tile.matrix(t, j), one, Di},
-            done);
+    product(tile.ahead, tile.samples, Di, D, rows(call.grad_out, true, j),
+            Matrix{tile.matrix(t, j), one, tile.stride}, done);
   }
 
   void recall(Index j) {
@@ -249,6 +252,24 @@ class Step {
           UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] += factor[t * S] * vote[t * S * D + d + k];
         }
       });
+  }
+
+  // The same without the votes: the factors go into the children, and one product adds up all the vectors.
+  void pool(float* to, const Vec* factors, Index j) const {
+    const Index Di = this->Di, stride = tile.stride;
+    for (Index first = 0; first < tile.samples; first += kBlockRows) {
+      const Index count = least(kBlockRows, tile.samples - first);
+      for (Index b = 0; b < count; ++b)
+        for (Index t = 0; t < tile.vectors; ++t) {
+          const Vec factor = factors[cell(j, t, first + b)], *const x = tile.children(t) + (first + b) * Di;
+          Vec* const out = scaled + b * stride + t * Di;
+          BY_FOUR for (Index e = 0; e < Di; ++e) out[e] = factor * x[e];
+        }
+      product(tile.ahead, count, D, tile.vectors * Di, Matrix{scaled, stride, one},
+              Matrix{tile.matrix(0, j), stride, one},
+              [out = to + ((tile.sample + first) * J + j) * D, down = J * D](
+                  Index b, Index d, const auto& sums) LAMBDA { add_totals(out + b * down + d, sums); });
+    }
   }
 
   template <bool Normalized>
@@ -308,7 +329,8 @@ class Step {
       product(tile.ahead, rows, columns, depth, left, right, Onto{to, columns});
     };
     if (call.grad_x)
-      sum_up(j == 0, dx + t * S * Di, samples, Di, D, Matrix{dv, D, one}, Matrix{tile.matrix(t, j), one, Di});
+      sum_up(j == 0, dx + t * S * Di, samples, Di, D, Matrix{dv, D, one},
+             Matrix{tile.matrix(t, j), one, tile.stride});
     if (call.grad_w)
       sum_up(first_block, grad_matrix(t, j), D, Di, samples, Matrix{dv, one, D},
              Matrix{tile.children(t), one, Di});
@@ -355,7 +377,8 @@ class Step {
   void store_grad_x() const {
     for (Index b = 0; b < tile.samples; ++b)
       for (Index t = 0; t < tile.vectors; ++t)
-        unpack(call.grad_x + tile.offset(tile.sample + b, t), dx + (t * S + b) * Di, tile.present(t), Di);
+        unpack(call.grad_x + tile.offset(tile.sample + b, t), dx + (t * S + b) * Di, tile.present(t), Di,
+               call.add_x);
   }
 
   void store_grad_w(float* to, Index j, bool add) const {

@@ -136,7 +136,7 @@ class Summed {
 inline void ask_for_large_pages([[maybe_unused]] float* out, [[maybe_unused]] Index count) {
 #if defined(MADV_HUGEPAGE)
   const Index page = 2 << 20, skipped = -reinterpret_cast<std::uintptr_t>(out) % page;
-  if (out && 4 * count >= 16 * page)
+  if (out && 4 * count >= 2 * page)
     madvise((char*)out + skipped, (4 * count - skipped) / page * page, MADV_HUGEPAGE);
 #endif
 }

@@ -17,7 +17,8 @@ struct Tile {
   const Index max_vectors, max_samples;
   const bool resident;  // whether all K matrices stay packed, or each is packed again when it is needed
   const Index lead;     // how many rows make a few KB
-  Vec* const w;         // (K or 1, vectors, D, Di)
+  const Index stride;   // between the rows of a matrix; the spare vector spreads them over the cache's sets
+  Vec* const w;         // (K or 1, D, vectors, Di)
   Vec* const x;         // (vectors, samples, Di)
   Vec* const weights;   // (vectors, samples); 0 in a lane past the last child
   Index first = 0, vectors = 0, sample = 0, samples = 0;
@@ -34,22 +35,25 @@ struct Tile {
         max_samples(max_samples),
         resident(resident),
         lead(ceil_div(2048, max_vectors * Di * Index(sizeof(Vec)))),
-        w(arena.take<Vec>((resident ? K : 1) * max_vectors * D * Di)),
+        stride(max_vectors * Di + 1),
+        w(arena.take<Vec>((resident ? K : 1) * D * stride)),
         x(arena.take<Vec>(max_vectors * max_samples * Di)),
         weights(arena.take<Vec>(max_vectors * max_samples)) {}
 
   Index child(Index t) const { return (first + t) * kLanes; }
   Index present(Index t) const { return call.children - child(t); }
-  Vec* matrix(Index t, Index k) const { return w + ((resident ? k : 0) * max_vectors + t) * D * Di; }
+  Vec* matrix(Index t, Index k) const { return w + (resident ? k : 0) * D * stride + t * Di; }
   Vec* children(Index t) const { return x + t * max_samples * Di; }
   Vec& weight(Index t, Index b) const { return weights[t * max_samples + b]; }
+
+  Index row_floats() const { return least(vectors * kLanes, present(0)) * Di; }
 
   // Where vector t starts in a row of the children or the matrices.
   Index offset(Index row, Index t) const { return (row * call.children + child(t)) * Di; }
 
   // Rows lie far apart, where the processor does not look ahead by itself.
   void look_ahead(const float* rows, Index row, Index count) const {
-    if (row + lead < count) prefetch(rows + offset(row + lead, 0), least(vectors * kLanes, present(0)) * Di);
+    if (row + lead < count) prefetch(rows + offset(row + lead, 0), row_floats());
   }
 
   void move_to(Index from, Index end) {
@@ -62,7 +66,7 @@ struct Tile {
     for (Index d = 0, row = k * D; d < D; ++d, ++row) {
       look_ahead(call.w, row, K * D);
       for (Index t = 0; t < vectors; ++t)
-        pack(matrix(t, k) + d * Di, call.w + offset(row, t), present(t), Di);
+        pack(matrix(t, k) + d * stride, call.w + offset(row, t), present(t), Di);
     }
     packed = k + 1;
     if (k + 1 < K) want(ahead.matrix, call.w, k + 1);
@@ -70,7 +74,7 @@ struct Tile {
 
   // Have the products that follow fetch matrix k of `all`, the matrices or their gradient.
   void want(Wanted& wanted, const float* all, Index k) const {
-    wanted.set(all + offset(k * D, 0), D, least(vectors * kLanes, present(0)) * Di, call.children * Di,
+    wanted.set(all + offset(k * D, 0), D, row_floats(), call.children * Di,
                least(32, ceil_div(16 * kLanes, most(samples, 1))));
   }
 
@@ -88,13 +92,19 @@ struct Tile {
           weight(t, b) = select(lane < float(present(t)), splat(1), Vec{});
       }
     }
+    want_samples(ahead.children, call.x, from + samples, least(max_samples, end - from - samples));
+  }
+
+  void want_samples(Wanted& wanted, const float* all, Index from, Index count) const {
+    if (count > 0) wanted.set(all + offset(from, 0), count, row_floats(), call.children * Di, 4);
   }
 
   // Form the votes (samples, D) by matrix k, and hand them over as `product` does.
   template <class Done>
   INLINE void form(Index t, Index k, Done done) const {
     const auto multiply = [&](auto size) {
-      product(ahead, samples, D, size, Matrix{children(t), size, one}, Matrix{matrix(t, k), size, one}, done);
+      product(ahead, samples, D, size, Matrix{children(t), size, one}, Matrix{matrix(t, k), stride, one},
+              done);
     };
     // The usual size gains by a loop without a counter.
     Di == 8 ? multiply(Fixed<8>{}) : multiply(Di);
@@ -102,6 +112,6 @@ struct Tile {
 
   // Fold `count` parents (count, D) into matrix k: a similarity is then to[j] . x, for `to` (count, Di).
   void fold_in(Vec* to, Index t, Index k, const float* parents, Index count) const {
-    product(ahead, count, Di, D, Matrix{parents, D, one}, Matrix{matrix(t, k), one, Di}, Into{to, Di});
+    product(ahead, count, Di, D, Matrix{parents, D, one}, Matrix{matrix(t, k), one, stride}, Into{to, Di});
   }
 };
