@@ -19,12 +19,12 @@ VARIABLE = "SOMCAPS_BACKEND"
 # The operations that each compiled back end has.
 _KERNELS = {
     "triton": ("soft_step", "normalized_sum"),
-    "cpp": ("soft_step", "normalized_sum", "sum", "compete", "resize"),
+    "cpp": ("soft_step", "normalized_sum", "sum", "sum_alone", "compete", "resize"),
 }
 # These are one matrix product, or small. A back end that lacks them leaves them to PyTorch, even if forced.
-_MINOR = ("sum", "total_similarity", "resize")
+_MINOR = ("sum", "sum_alone", "total_similarity", "resize")
 # These do less work than forming the votes would, at any size.
-_FOLDED = ("sum", "total_similarity", "compete", "map_similarity", "pooled_sum")
+_FOLDED = ("sum_alone", "total_similarity", "compete", "map_similarity", "pooled_sum")
 
 # A vote-free step multiplies about three times as much as one on formed votes, and saves their trips
 # through memory. Past these sizes of a child, that no longer pays.

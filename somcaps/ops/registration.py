@@ -173,8 +173,13 @@ class _Eager(torch.autograd.Function):
         if not chained:
             return found
         # An output made here and marked constant, since marking an input would reach the caller's tensor.
-        links = [x if needed else x.detach() for x, needed in zip(inputs[1:3], ctx.needs_input_grad[3:5], strict=True)]
-        ctx.mark_non_differentiable(*[x for x, needed in zip(links, ctx.needs_input_grad[3:5], strict=True) if not needed])
+        links = [
+            x if needed else x.detach()
+            for x, needed in zip(inputs[1:3], ctx.needs_input_grad[3:5], strict=True)
+        ]
+        ctx.mark_non_differentiable(
+            *[x for x, needed in zip(links, ctx.needs_input_grad[3:5], strict=True) if not needed]
+        )
         return *found, *links
 
     @staticmethod

@@ -73,6 +73,10 @@ class Votes(ABC):
         self.backend = backend
         return self
 
+    def sum_alone(self) -> Tensor:
+        """Return :meth:`sum` for a rule that asks nothing else, so that forming the votes cannot pay."""
+        return self.sum()
+
     def pooled_sum(self, weights: Tensor) -> Tensor:
         """Return :meth:`weighted_sum` added up over the batch, ``(J, D)``."""
         return self.weighted_sum(weights).sum(0)

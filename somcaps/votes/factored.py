@@ -53,10 +53,11 @@ class FactoredVotes(Votes):
         shared = shared or columns == 1  # a single column is broadcast, as in stored votes
         repeats = columns if shared else 1
         shape = (children.shape[0], num_children * repeats, columns // repeats, dim)
-        self._weight = self._link = widen(weight)
+        self._weight = widen(weight)
         self._children = children.to(self._weight.dtype)
         super().__init__(shape, None if mask is None else repeat_mask(mask, repeats), self._children)
         self.source_dtype = children.dtype
+        self._links = self._children, self._weight  # as the last compiled step handed them on
         self._shared = shared
         self._child_mask = mask
         self._gains = gains
@@ -125,7 +126,8 @@ class FactoredVotes(Votes):
 
     def _step(self, backend: str, *arguments: object) -> Tensor:
         """Run a compiled soft step, given its arguments from the parents on."""
-        won, _, self._link = compiled.soft_step.chained(backend, self._children, self._link, *arguments)
+        won, _, children, weight = compiled.soft_step.chained(backend, *self._links, *arguments)
+        self._links = children, weight
         return won
 
     def _soft_step(
@@ -246,7 +248,13 @@ class FactoredVotes(Votes):
         return self._like(self._children, weight, self._child_mask, self._gains, None).sum()
 
     def sum(self) -> Tensor:
-        backend = self._choose("sum" if self._norm is None else "normalized_sum")
+        return self._sum("sum")
+
+    def sum_alone(self) -> Tensor:
+        return self._sum("sum_alone")
+
+    def _sum(self, operation: str) -> Tensor:
+        backend = self._choose(operation if self._norm is None else "normalized_sum")
         if backend == "reference":
             return self._stored().sum()
         if backend != "torch":

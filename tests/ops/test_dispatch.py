@@ -131,6 +131,8 @@ def test_a_refusal_leaves_the_map_alone():
 def test_wide_children_are_multiplied_once(router, dtype):
     model, x = layer(router, 128, dtype=dtype), torch.randn(2, 9, 128, dtype=dtype)
     assert "size 128" in why_not("torch", model, x)
+    assert sc.explain(model, x).backends == {"reference"}
+    assert "reference" not in sc.explain(layer(sc.SumRouting, 128, dtype=dtype), x).backends
 
 
 def test_pytorch_forms_the_votes_of_a_small_batch(monkeypatch):
