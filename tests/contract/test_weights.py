@@ -85,7 +85,8 @@ def test_the_fast_paths_equal_routing_the_votes(case, device, tied, dtype):
     layer, (x,) = case.build(device, dtype), case.inputs(device, dtype)
     if tied:
         votes = TiedVotes(CHILD_DIM, PARENTS, DIM, num_types=2, shared=case.votes == "shared")
-        layer, x = CapsuleLayer(votes, layer.routing, device=device, dtype=dtype), torch.cat([x, x.cos()], 1)
+        layer = CapsuleLayer(votes, layer.routing, backend=case.backend, device=device, dtype=dtype)
+        x = torch.cat([x, x.cos()], 1)
     weights, mask = 2 * torch.rand_like(x[:, :, 0]), ragged_mask(x)
     weights[:, 0] = 0
     for keywords in ({"mask": mask, "parent_mask": ragged_parents().to(device)}, {}):
