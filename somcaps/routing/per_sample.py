@@ -142,7 +142,7 @@ class PerSampleSOMRouting(SOMRouter):
         return self._ranking(votes, self._literal_parents(votes, self.iterations - 1))[0]
 
     def _ranking(self, votes: Votes, parents: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return votes.ranking(parents, self.thetas, self.winners, self.use_similarity)
+        return votes.ranking(parents, self._thetas, self.winners, self.use_similarity)
 
     def _won(self, votes: Votes, parents: Tensor) -> Tensor:
         """Return each parent's sum of the votes times their pull on it."""
@@ -150,7 +150,7 @@ class PerSampleSOMRouting(SOMRouter):
             return votes.weighted_sum(self._ranking(votes, parents)[0])
         won = votes.soft_step(parents)
         won = won if self.winners == "softmax" else 2 * won - votes.sum()
-        return scaled(won, sum(self.thetas))  # soft winners have no ranks, so the thetas add up
+        return scaled(won, sum(self._thetas))  # soft winners have no ranks, so the thetas add up
 
     def _batch_parents(self, votes: Votes) -> Tensor:
         """Return what the last iteration compares the votes with. The first, on shared parents, is cheap."""

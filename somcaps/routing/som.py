@@ -188,7 +188,7 @@ class SOMRouting(SOMRouter):
             count, present = count * present.any(1, keepdim=True), (present & (count > 0)).any(0)
         count = count.sum()
         for iteration in range(self.iterations):
-            won, tallies = votes.compete(parents, self.thetas, self.winners, self.use_similarity)
+            won, tallies = votes.compete(parents, self._thetas, self.winners, self.use_similarity)
             if self.sync and iteration == 0:
                 offered = (count > 0).expand_as(wins) if present is None else present
                 sums = [won, tallies, count, offered.to(won.dtype), log_sizes(votes)]

@@ -73,11 +73,15 @@ class SOMRouter(MapRouter):
             raise ValueError(
                 f"thetas must hold 1 to num_parents={self.num_parents} weights, got {len(value)}"
             )
+        if name == "thetas":
+            # A compiler takes a tuple for a constant, and follows the entries of a list through a schedule.
+            self._thetas = list(value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state.get("_rule"), SOMRule):
             state.update(vars(state.pop("_rule")))
         super().__setstate__(state)
+        self._thetas = list(self.thetas)
 
     def _prepare(self, votes: Votes) -> Votes:
         """Return the votes that the parents compete for."""
