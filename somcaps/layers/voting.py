@@ -98,8 +98,8 @@ class ReducedVotes(VoteLayer):
         child_dim: Their size.
         num_parents: The number of parents, J.
         dim: The size of a vote.
-        gain: Scales the starting matrices. When layers whose routers squash are stacked, give each about
-            ``3 * num_parents``: squash squares short lengths, so at 1 they fade to nothing.
+        gain: Scales the starting matrices. In a stack without `CapsuleNorm` or `ResidualCapsules`, give each
+            layer its router's ``stack_gain``, or the capsules fade to nothing.
 
     Attributes:
         weight: Shape ``(num_parents, dim, num_children, child_dim)``.

@@ -68,6 +68,10 @@ class SelfAttentionRouting(SoftRouter):
         if self.prior is not None:
             nn.init.zeros_(self.prior)
 
+    @property
+    def stack_gain(self) -> float:
+        return 1.5 * self.num_parents  # its curve, unlike squash, does not square a short length
+
     def _last_parents(self, votes: Votes) -> Tensor:
         if self.num_votes is not None and votes.shape[1] != self.num_votes:
             raise ValueError(f"votes must number num_votes={self.num_votes} a sample, got {votes.shape[1]}")

@@ -1,5 +1,6 @@
 """SOM routing with a map for each sample."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
@@ -52,7 +53,7 @@ class PerSampleSOMRouting(SOMRouter):
         rule: "batch" or "literal".
         sharpness: The inverse temperature of the batch rule's competition; 2 by default.
         capsule_norm: "squash" or "tanh" brings the batch rule's capsules, and so its scores, below length 1.
-            Left alone they serve as logits, and do not fade through a stack of layers.
+            Left alone they have no bound, and drift through a stack that has no `CapsuleNorm`.
         iterations: 2 by default, or 1 for the literal rule.
         winners: "softmax" by default, or "hard" for the literal rule.
         reduction: How a sample's votes add up in its outputs: "sum" by default, or "mean" for the
@@ -122,6 +123,16 @@ class PerSampleSOMRouting(SOMRouter):
         if "_form" in state:  # format 1
             state["rule"] = state.pop("_form")
         super().__setstate__(state)
+
+    @property
+    def stack_gain(self) -> float:
+        if self.rule == "literal":
+            return 1.0
+        # Unbounded, a layer multiplies a length n by about (gain + sharpness * n * gain² / D) / J. That is
+        # 1 at one length only, here 0.7: shorter capsules fade slowly, and longer ones grow.
+        bend = 0.7 * self.sharpness / self.dim
+        balance = 2 * self.num_parents / (1 + math.sqrt(1 + 4 * bend * self.num_parents))
+        return balance if self.capsule_norm is None else 2 * balance
 
     def route(self, votes: Votes) -> Routed:
         votes = self._prepare(votes)

@@ -62,6 +62,10 @@ class VMFRouting(SoftRouter):
         self.iterations = iterations
         self.detach = detach
 
+    @property
+    def stack_gain(self) -> float:
+        return 1.75 * self.num_parents  # the scores are not squashed, and more makes them too large to train
+
     def _last_parents(self, votes: Votes) -> Tensor | None:
         if self.iterations == 1:
             return None

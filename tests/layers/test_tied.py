@@ -8,8 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import somcaps
-from somcaps import CapsuleLayer, DynamicRouting, ReducedVotes, Routed
-from somcaps.layers.tied import MatrixVotes, TiedVotes
+from somcaps import CapsuleLayer, DynamicRouting, MatrixVotes, ReducedVotes, Routed, TiedVotes
 from somcaps.ops import blocked
 from tests.contract.support import assert_near, assert_same, outputs, ragged_mask, step
 from tests.references.voting import cast_matrix_votes, cast_tied_votes

@@ -5,7 +5,7 @@ import torch
 from tests.references.norms import normalized
 
 
-def dynamic_routing(votes, mask=None, *, iterations=3, detach=False):
+def dynamic_routing(votes, mask=None, *, iterations=3, detach=False, start=None):
     """Return scores ``(B, J)``, capsules ``(B, J, D)`` and couplings ``(B, N, J)``."""
     batch, num_votes, num_parents, dim = votes.shape
     capsules = votes.new_zeros(batch, num_parents, dim)
@@ -14,7 +14,7 @@ def dynamic_routing(votes, mask=None, *, iterations=3, detach=False):
         present = [n for n in range(num_votes) if mask is None or mask[b, n]]
         if not present:
             continue
-        logits = {n: votes.new_zeros(num_parents) for n in present}
+        logits = {n: votes.new_zeros(num_parents) if start is None else start[n] for n in present}
         for _ in range(iterations):
             couplings = {n: (logits[n].detach() if detach else logits[n]).softmax(0) for n in present}
             parents = [

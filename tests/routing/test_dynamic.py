@@ -2,8 +2,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
-from somcaps import CapsuleLayer, DynamicRouting, ReducedVotes, SharedVotes
+from somcaps import CapsuleLayer, DynamicRouting, ReducedVotes, SharedVotes, TiedVotes
 from tests.contract.support import assert_near, gradients, loss_of
 from tests.references.dynamic import dynamic_routing
 from tests.references.voting import cast_votes
@@ -28,6 +29,47 @@ def test_both_paths_equal_the_reference(iterations, detach, seed):
         assert_near(list(found), expected)
         assert_near(gradients(loss_of(found), layer, (x,)), by_reference)
         assert_near(layer.assignments(x, mask), couplings)
+
+
+@pytest.mark.parametrize("iterations", [1, 3])
+@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_starting_logits_equal_the_reference(iterations, detach, shared):
+    routing = DynamicRouting(
+        3, 4, iterations=iterations, detach=detach, logits=nn.Parameter(torch.randn(9, 3))
+    )
+    layer = CapsuleLayer(TiedVotes(5, 3, 4, shared=shared), routing).double()
+    x, mask = torch.randn(2, 6, 5).double().requires_grad_(), torch.rand(2, 6) < 0.7
+    options = {"iterations": iterations, "detach": detach, "start": routing.logits}
+    *expected, couplings = dynamic_routing(layer.votes(x).expand(-1, -1, 3, -1), mask, **options)
+    by_reference = gradients(loss_of(expected), layer, (x,))
+    for layer.fused in (True, False):
+        found = layer(x, mask)
+        assert_near(list(found), expected)
+        assert_near(gradients(loss_of(found), layer, (x,)), by_reference)
+        assert_near(layer.assignments(x, mask), couplings)
+
+
+def test_starting_logits_go_with_weights_and_absent_parents():
+    logits, votes, keep = torch.randn(3, 4), torch.randn(2, 3, 1, 5), torch.tensor([True, False, True, True])
+    weights, twice = torch.tensor([[2.0, 0.0, 1.0]] * 2), [0, 0, 2]
+    found = DynamicRouting(4, 5, logits=logits)(votes, weights=weights, parent_mask=keep.expand(2, -1))
+    expected = DynamicRouting(3, 5, logits=logits[twice][:, keep])(votes[:, twice])
+    assert_near([out[:, keep] for out in found], list(expected), 1e-5)
+
+
+def test_starting_logits_are_copied_saved_and_checked():
+    logits = torch.randn(3, 4)
+    routing = DynamicRouting(4, 5, logits=logits)
+    logits.zero_()
+    assert routing.state_dict()["logits"].all()
+    assert not list(routing.parameters())
+    with pytest.raises(ValueError, match="at most the 3 rows of logits, got 4"):
+        routing(torch.randn(2, 4, 1, 5))
+    with pytest.raises(ValueError, match=r"logits must have shape \(votes, 3\), got \(3, 4\)"):
+        DynamicRouting(3, 5, logits=logits)
+    with pytest.raises(ValueError, match="logits must be finite"):
+        DynamicRouting(4, 5, logits=logits.log())
 
 
 def test_a_child_shares_its_vote_among_the_parents():

@@ -39,6 +39,7 @@ def literal(router, options, votes, present):
         (KMeansRouting, {"iterations": 2, "similarity": "dot"}),
         (EMRouting, {"iterations": 1}),
         (EMRouting, {"iterations": 2, "inverse_temperature": 0.4, "min_variance": 0.05}),
+        (EMRouting, {"tempered": False}),
         (SelfAttentionRouting, {"num_votes": 5}),
     ],
 )
