@@ -11,8 +11,8 @@ from benchmarks.speed import Sgemm, Size
 
 Rows = dict[str, dict[str, Any]]
 BASELINE = "tight dynamic"
-# Products of the votes' size in a compiled per-sample training step: 1 + 1 forward, and 3 + 2 backward.
-PRODUCTS = 7
+# Products of the votes' size in a compiled per-sample training step: two forward, and four backward.
+PRODUCTS = 6
 
 
 def figures(row: dict[str, Any]) -> list[str]:

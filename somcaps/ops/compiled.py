@@ -12,7 +12,7 @@ soft_step = Operator(
     2,
     reference.soft_step,
     {
-        "cpp": Form(cpp.soft_step, cpp.soft_step_backward, adds=True),
+        "cpp": Form(cpp.soft_step, cpp.soft_step_backward, cpp.soft_step_chained),
         "triton": Form(triton_step.forward, triton_step.backward),
     },
 )

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from somcaps.ops import library
 from somcaps.ops.library import Array
 
-# The enums of csrc/call.h.
+# The enums and constants of csrc/call.h.
 _NORMS = {None: 0, "squash": 1, "tanh": 2, "unit": 3, "length": 4}
 _WINNERS = {"hard": 0, "softmax": 1, "tanh": 2}
+_GROUP = 16
+_SMALLEST_DEFERRED = 48
 
 
 def obstacle(first: Tensor, *_: object) -> str | None:
@@ -73,25 +76,53 @@ def soft_step(*arguments: object) -> tuple[Tensor, Tensor]:
     return won[0], mass[0]
 
 
-def soft_step_backward(
-    grads: Sequence[Tensor | None],
-    needs: Sequence[bool],
-    *arguments: object,
-    onto: Sequence[Tensor | None] = (None, None),
-) -> list[Tensor | None]:
-    arrays, numbers = _step(*arguments)  # type: ignore[arg-type]
+class Carry(NamedTuple):
+    """What later steps on the same votes owe the children and the matrices.
+
+    Attributes:
+        sums: The two gradients so far, if any step has worked them out.
+        steps: For each that has not, what makes up the gradient of its votes, ``dv = A g + ds c``.
+    """
+
+    sums: Sequence[Tensor | None] = (None, None)
+    steps: Sequence[tuple[Array, Array, Array]] = ()
+
+
+def soft_step_chained(
+    carry: Carry | None, last: bool, grads: Sequence[Tensor | None], needs: Sequence[bool], *arguments: Any
+) -> tuple[list[Tensor | None], Carry]:
+    arrays, numbers = _step(*arguments)
     shape = numbers["batch"], numbers["parents"], numbers["dim"]
     arrays.update(grad_out=_given(grads[0], *shape), grad_mass=_given(grads[1], *shape[:2]))
-    found: list[Tensor | None] = []
-    names = "x", "w", "c", "bias", "weights"
-    for name, needed, running in zip(names, needs, (*onto, None, None, None), strict=True):
-        like = shape if name == "c" else arrays[name][1]
-        found.append(running if running is not None else _new(*like)[0] if needed else None)
-        arrays[f"grad_{name}"] = found[-1], like
-    _run("step_backward", arrays, add_x=onto[0] is not None, add_weight=onto[1] is not None, **numbers)
+    sums, steps = carry or Carry()
+    # Two numbers a vote, stored and read again, cost less than two products with a matrix that is not tiny.
+    pays = numbers["child_dim"] * numbers["dim"] >= _SMALLEST_DEFERRED
+    defer = (
+        not last and pays and arguments[2] is not None and not numbers["norm"] and len(steps) < library.STEPS
+    )
+    found: list[Tensor | None] = [*sums, None, None, None]
+    for index, name in enumerate(("x", "w", "c", "bias", "weights")):
+        if needs[index] and not (defer and index < 2):
+            like = shape if name == "c" else arrays[name][1]
+            found[index] = _new(*like)[0] if found[index] is None else found[index]
+            arrays[f"grad_{name}"] = found[index], like
+    if defer:
+        arrays["factors"] = _new(math.ceil(numbers["children"] / _GROUP), *shape[:2], 2, _GROUP)
+        parents = _given(arguments[2].expand(shape), *shape)
+        carry = Carry(sums, [*steps, (arrays["factors"], arrays["grad_out"], parents)])
+    else:
+        for index, step in enumerate(steps):
+            arrays.update(zip((f"factors{index}", f"g{index}", f"c{index}"), step, strict=True))
+        numbers.update(steps=len(steps), add_x=sums[0] is not None, add_weight=sums[1] is not None)
+        carry = Carry(found[:2])
+    _run("step_backward", arrays, **numbers)
     if found[2] is not None and not numbers["own_parents"]:
         found[2] = found[2].sum(0)
-    return found
+    return found if last else [None, None, *found[2:]], carry
+
+
+def soft_step_backward(*arguments: Any) -> list[Tensor | None]:
+    return soft_step_chained(None, True, *arguments)[0]
 
 
 def compete(

@@ -14,10 +14,13 @@ from somcaps.ops import toolchain
 FOLDER = Path(__file__).parent
 KERNELS = ("step_forward", "step_backward", "compete", "norm_forward", "norm_backward")
 
-_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight add_x
+_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight add_x steps
     shared winners ranks use_similarity threads"""
 _POINTERS = """fork workspace x w c bias weights thetas grad_out grad_mass
-    out mass grad_x grad_w grad_c grad_bias grad_weights"""
+    out mass grad_x grad_w grad_c grad_bias grad_weights factors"""
+#: How many deferred steps a call can take.
+STEPS = 3
+_POINTERS += "".join(f" factors{index} g{index} c{index}" for index in range(STEPS))
 
 #: An array of a call, or None, and the shape that the kernel will take it to have.
 Array = tuple[Tensor | None, tuple[int, ...]]

@@ -10,7 +10,6 @@ from somcaps._precision import no_autocast
 from somcaps.ops.modes import watched
 
 _LIBRARY = torch.library.Library("somcaps", "FRAGMENT")
-_RUNNING = "_somcaps_running_sum"
 
 
 class Form(NamedTuple):
@@ -20,13 +19,24 @@ class Form(NamedTuple):
         forward: Takes the operation's arguments to a tuple of tensors.
         backward: Takes ``(grads, needs, *arguments)`` to a gradient, or None, for each tensor argument.
             Of ``grads``, only the first is never None.
-        adds: Whether ``backward`` takes ``onto=``, gradients of the first two arguments to add to in place.
-            Either may be None.
+        chained: Like ``backward``, for calls that share their first two arguments. It takes
+            ``(carry, last, grads, needs, *arguments)`` and returns the gradients and a new carry. Only the
+            ``last`` to run gives those two gradients, for itself and for all that the carry holds.
     """
 
     forward: Callable[..., Sequence[Tensor]]
     backward: Callable[..., Sequence[Tensor | None]] | None = None
-    adds: bool = False
+    chained: Callable[..., tuple[Sequence[Tensor | None], Any]] | None = None
+
+
+class Chain:
+    """Links calls of one operation on the same first two arguments, which then find their gradients together.
+
+    Each call hands the next a token, so autograd runs them backward in turn, and the token's gradient bears
+    the form's carry.
+    """
+
+    token: Tensor | None = None
 
 
 class Operator:
@@ -62,22 +72,21 @@ class Operator:
 
     def __call__(self, backend: str, *arguments: Any) -> Any:
         if self._recorded(arguments):
-            return _Eager.apply(self, False, backend, *arguments)
+            return _Eager.apply(None, self, False, backend, *arguments)
         return self._unrecorded(backend, *arguments)
 
     def _unrecorded(self, *inputs: Any) -> Any:
         """Run the forward form. The way through torch's dispatcher costs more than a small kernel."""
         return self.forward(*inputs) if watched() else self._forward(*inputs)
 
-    def chained(self, backend: str, *arguments: Any) -> tuple[Any, ...]:
-        """Call the operation, and also return its first two arguments, to be passed to the next such call.
-
-        The calls then add their gradients of each into one tensor. For matrices that are larger than the
-        batch, making one for each call would take longer than the arithmetic.
-        """
-        if self.forms[backend].adds and self._recorded(arguments) and not watched():
-            return _Eager.apply(self, True, backend, *arguments)
-        return (*self(backend, *arguments), *arguments[:2])
+    def chained(self, chain: Chain, backend: str, *arguments: Any) -> Any:
+        """Call the operation as the next of a chain."""
+        if self.forms[backend].chained is None or not self._recorded(arguments) or watched():
+            return self(backend, *arguments)
+        if not (arguments[0].requires_grad or arguments[1].requires_grad):
+            return self(backend, *arguments)
+        *found, chain.token = _Eager.apply(chain.token, self, True, backend, *arguments)
+        return found
 
     def _recorded(self, arguments: Sequence[Any]) -> bool:
         """Return whether eager autograd records this call. Its own function is quicker than the library's."""
@@ -164,49 +173,41 @@ def _has_memory(tensor: Tensor) -> bool:
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operator: Operator, chained: bool, *inputs: Any) -> Any:
-        ctx.operator = operator
+    def forward(ctx: Any, token: Tensor | None, operator: Operator, chained: bool, *inputs: Any) -> Any:
+        ctx.operator, ctx.chained, ctx.follows = operator, chained, token is not None
         ctx.set_materialize_grads(False)
         operator._keep(ctx, inputs)
         found = operator._unrecorded(*inputs)
         ctx.shape = (found[0] if operator.outputs > 1 else found).shape
-        if not chained:
-            return found
-        # An output made here and marked constant, since marking an input would reach the caller's tensor.
-        links = [
-            x if needed else x.detach()
-            for x, needed in zip(inputs[1:3], ctx.needs_input_grad[3:5], strict=True)
-        ]
-        ctx.mark_non_differentiable(
-            *[x for x, needed in zip(links, ctx.needs_input_grad[3:5], strict=True) if not needed]
-        )
-        return *found, *links
+        return (*found, found[0].new_empty(0)) if chained else found
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
         operator: Operator = ctx.operator
-        grads, later = list(given[: operator.outputs]), list(given[operator.outputs :])
-        needs = list(ctx.needs_input_grad[3 : 3 + operator.num_tensors])
+        form: Any = operator.forms[ctx.backend]
+        grads, token = list(given[: operator.outputs]), given[-1] if ctx.chained else None
+        carry = None if token is None else token.__dict__.pop("carry")
+        needs = list(ctx.needs_input_grad[4 : 4 + operator.num_tensors])
         present = [grad for grad in grads if grad is not None]
-        if not present:
-            found: list[Any] = [None] * len(needs)
-        elif torch.is_grad_enabled() or not all(map(_has_memory, present)):
-            found = _spread(operator.by_reference(ctx, grads, needs), needs)
-        else:
-            grads[0] = present[0].new_zeros(ctx.shape) if grads[0] is None else grads[0]
-            arguments = grads, needs, *ctx.saved_tensors, *ctx.options
-            if watched():
-                found = _spread(operator.backward(ctx.backend, *arguments), needs)
+        plain = torch.is_grad_enabled() or not all(map(_has_memory, present))
+        found: Sequence[Tensor | None] = [None] * len(needs)
+        if present and plain:
+            found, grads = _spread(operator.by_reference(ctx, grads, needs), needs), [None] * len(grads)
+        token = None
+        if carry is not None or (present and not plain):
+            saved = ctx.saved_tensors
+            grads[0] = saved[0].new_zeros(ctx.shape) if grads[0] is None else grads[0]
+            arguments = grads, needs, *saved, *ctx.options
+            if watched() and carry is None:
+                more = _spread(operator.backward(ctx.backend, *arguments), needs)
+            elif ctx.chained:
+                more, carry = form.chained(carry, not ctx.follows, *arguments)
+                if ctx.follows:
+                    token = saved[0].new_empty(0)
+                    token.carry = carry
             else:
-                # Only a tensor that a later call has made for this purpose may be written to.
-                onto = [x if x is not None and x.__dict__.pop(_RUNNING, False) else None for x in later]
-                kernel: Any = operator.forms[ctx.backend].backward
-                found = list(kernel(*arguments, onto=onto) if later else kernel(*arguments))
-                for index, running in enumerate(onto):
-                    later[index] = later[index] if running is None else None
-                    if needs[index] and isinstance(ctx.next_functions[index][0], type(ctx)):
-                        found[index].__dict__[_RUNNING] = True
-        for index, grad in enumerate(later):
-            if grad is not None:
-                found[index] = grad if found[index] is None else found[index] + grad
-        return None, None, None, *found, *[None] * len(ctx.options)
+                more = form.backward(*arguments)
+            found = [
+                b if a is None else a + b if b is not None else a for a, b in zip(found, more, strict=True)
+            ]
+        return token, None, None, None, *found, *[None] * len(ctx.options)

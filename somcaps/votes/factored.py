@@ -11,6 +11,7 @@ from somcaps.ops import blocked, compiled, modes
 from somcaps.ops.dispatch import choose
 from somcaps.ops.norms import NORMS, Norm, gain, rescale
 from somcaps.ops.reference import form_votes
+from somcaps.ops.registration import Chain
 from somcaps.ops.winners import Winners
 from somcaps.votes.base import Votes, repeat_mask
 from somcaps.votes.stored import StoredVotes
@@ -57,7 +58,7 @@ class FactoredVotes(Votes):
         self._children = children.to(self._weight.dtype)
         super().__init__(shape, None if mask is None else repeat_mask(mask, repeats), self._children)
         self.source_dtype = children.dtype
-        self._links = self._children, self._weight  # as the last compiled step handed them on
+        self._chain = Chain()
         self._shared = shared
         self._child_mask = mask
         self._gains = gains
@@ -126,9 +127,7 @@ class FactoredVotes(Votes):
 
     def _step(self, backend: str, *arguments: object) -> Tensor:
         """Run a compiled soft step, given its arguments from the parents on."""
-        won, _, children, weight = compiled.soft_step.chained(backend, *self._links, *arguments)
-        self._links = children, weight
-        return won
+        return compiled.soft_step.chained(self._chain, backend, self._children, self._weight, *arguments)[0]
 
     def _soft_step(
         self, parents: Tensor, cosine: bool, detach: bool, bias: Tensor | None, weights: Tensor | None

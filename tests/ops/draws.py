@@ -1,5 +1,6 @@
 """Seeded random calls of the C++ kernels, each checked against the reference in float64."""
 
+import math
 import random
 
 import torch
@@ -58,32 +59,40 @@ def step_arguments(draw, size):
         weights = 2 * torch.rand(batch, count) * (torch.rand(batch, count) < 0.8)
     norm = draw.choice(NORMS if child_dim > 1 and dim > 1 else NORMS[:-1])
     options = norm, norm is not None and draw.random() < 0.5, draw.random() < 0.2
-    return *factors(*size), centres and torch.randn(centres) / dim**0.5, bias, weights, *options
+    return centres and torch.randn(centres) / dim**0.5, bias, weights, *options
 
 
 def check_step(seed, size=None):
+    """Check a chain of steps on the same votes."""
     torch.manual_seed(seed)
     draw = random.Random(seed)
     size = size or sizes(draw)
-    arguments = step_arguments(draw, size)
-    what = f"seed {seed}, size {size}, options {arguments[5:]}"
-    exact = wide(arguments)
-    needs = [x is not None and draw.random() < 0.75 for x in arguments[:5]]
-    wanted = [x.requires_grad_() for x, needed in zip(exact, needs, strict=False) if needed]
-    expected = reference.soft_step(*exact)
-    for found, each in zip(cpp.soft_step(*arguments), expected, strict=True):
-        assert_close(found, each.detach(), what)
-
-    grads = [torch.randn(expected[0].shape), torch.randn(expected[1].shape) if draw.random() < 0.5 else None]
-    onto = [torch.ones_like(arguments[k]) if needs[k] and draw.random() < 0.5 else None for k in (0, 1)]
-    found = cpp.soft_step_backward(grads, needs, *arguments, onto=onto)
-    assert [grad is not None for grad in found] == needs
-    found[:2] = [grad if running is None else running - 1 for grad, running in zip(found, onto, strict=False)]
-    loss = sum((out * grad).sum() for out, grad in zip(expected, grads, strict=True) if grad is not None)
-    loss = loss + 0 * sum(x.nan_to_num(0, 0, 0).sum() for x in wanted)
-    truths = torch.autograd.grad(loss, wanted) if wanted else ()
-    for grad, truth in zip([grad for grad in found if grad is not None], truths, strict=True):
-        assert_close(grad, truth, what)
+    shared, length = factors(*size), draw.choice([1, 1, 2, 2, 3, 6] if math.prod(size) < 10**6 else [1, 2])
+    shared_needs = [draw.random() < 0.8 for _ in shared]
+    exact_shared = [x.requires_grad_() for x in wide(shared)]
+    carry, loss, pairs = None, 0, []
+    for left in reversed(range(length)):
+        arguments = *shared, *step_arguments(draw, size)
+        what = f"seed {seed}, size {size}, options {arguments[5:]}, {left} of {length} left"
+        exact = [*exact_shared, *wide(arguments[2:])]
+        needs = [*shared_needs, *[x is not None and draw.random() < 0.75 for x in arguments[2:5]]]
+        for x in exact[2:5]:
+            if x is not None:
+                x.requires_grad_()
+        expected = reference.soft_step(*exact)
+        for found, each in zip(cpp.soft_step(*arguments), expected, strict=True):
+            assert_close(found, each.detach(), what)
+        grads = [
+            torch.randn(expected[0].shape),
+            torch.randn(expected[1].shape) if draw.random() < 0.5 else None,
+        ]
+        loss += sum((out * grad).sum() for out, grad in zip(expected, grads, strict=True) if grad is not None)
+        found, carry = cpp.soft_step_chained(carry, left == 0, grads, needs, *arguments)
+        assert [grad is not None for grad in found] == ([False, False, *needs[2:]] if left else needs)
+        pairs += [(grad, x) for grad, x in zip(found, exact, strict=False) if grad is not None]
+    loss.backward()
+    for grad, x in pairs:
+        assert_close(grad, torch.zeros_like(x) if x.grad is None else x.grad, what)
 
 
 def check_competition(seed, size=None):

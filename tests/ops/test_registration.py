@@ -73,6 +73,24 @@ def penalty(layer, x):
     return torch.autograd.grad(grad.square().sum(), [x, layer.votes.weight])
 
 
+def penalty_beside_the_loss(layer, x):
+    loss = loss_of(layer(x))
+    (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+    return torch.autograd.grad(loss + grad.square().sum(), [x, layer.votes.weight])
+
+
+def a_late_step_alone(layer, x):
+    votes = layer.votes.lazy_votes(x)
+    votes.backend = layer.backend
+    votes.sum()
+    return torch.autograd.grad(loss_of(votes.soft_step(torch.ones(3, 6))), [x, layer.votes.weight])
+
+
+def under_anomaly_detection(layer, x):
+    with torch.autograd.set_detect_anomaly(True):
+        return accumulated(layer, x)
+
+
 def jacobian(layer, x):
     return torch.autograd.functional.jacobian(lambda x: layer(x).scores, x, vectorize=True)
 
@@ -97,13 +115,14 @@ def traced(layer, x):
     "use",
     [
         *(twice, accumulated, hooked, children_alone, an_early_step_alone),
+        *(penalty_beside_the_loss, a_late_step_alone, under_anomaly_detection),
         *(frozen_matrices, constant_children, penalty, jacobian, mapped_backward, checkpointed, traced),
     ],
 )
 def test_each_use_of_autograd_gives_what_formed_votes_give(use, backend, monkeypatch):
     monkeypatch.setattr(blocked, "CPU_BLOCK", 50)
-    layer = CapsuleLayer(ReducedVotes(19, 4, 3, 6), DynamicRouting(3, 6), backend=backend)
-    formed, x = copy.deepcopy(layer), torch.randn(2, 19, 4)
+    layer = CapsuleLayer(ReducedVotes(19, 8, 3, 6), DynamicRouting(3, 6, iterations=6), backend=backend)
+    formed, x = copy.deepcopy(layer), torch.randn(2, 19, 8)
     formed.backend = "reference"
     assert_near(use(layer, x.clone().requires_grad_()), use(formed, x.clone().requires_grad_()), 1e-4)
 

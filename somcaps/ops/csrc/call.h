@@ -11,11 +11,20 @@ enum Winners : Index { kHard, kSoftmax, kTanhWinners };
 // GOMP_parallel of the OpenMP runtime that torch has loaded.
 using Fork = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
+constexpr Index kGroup = 16, kSteps = 3;
+
+// Another step on the same votes, which has left its gradient of them, dv = A g + ds c, to this call.
+struct Deferred {
+  const float* factors;  // A and ds, (I / kGroup rounded up, B, J, 2, kGroup)
+  const float* g;        // (B, J, D), as is c
+  const float* c;
+};
+
 // Arrays are contiguous, and null where absent or not wanted. An output is written whole.
 struct Call {
   Index batch, children, child_dim;  // B, I, Di
   Index columns, parents, dim;       // K, J, D; K = J unless the votes are shared
-  Index norm, raw_sum, detach, own_parents, add_weight, add_x;
+  Index norm, raw_sum, detach, own_parents, add_weight, add_x, steps;
   Index shared, winners, ranks, use_similarity;
   Index threads;
   Fork fork;
@@ -35,6 +44,8 @@ struct Call {
   float* grad_c;  // (B, J, D), whatever the shape of c
   float* grad_bias;
   float* grad_weights;
+  float* factors;             // for a later call's `deferred`
+  Deferred deferred[kSteps];  // the first `steps` of them
 };
 
 // Each returns how many floats of workspace it needs, and runs only if it has been given them.

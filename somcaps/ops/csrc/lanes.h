@@ -37,8 +37,10 @@ class Wanted {
 };
 
 struct Ahead {
-  Wanted gradient, matrix, children, grad_children;
-  INLINE void ask() { gradient.ask() || matrix.ask() || grad_children.ask() || children.ask(); }
+  Wanted gradient, matrix, factors, children, grad_children;
+  INLINE void ask() {
+    gradient.ask() || matrix.ask() || factors.ask() || grad_children.ask() || children.ask();
+  }
 };
 
 INLINE void clear(Vec* to, Index count) {

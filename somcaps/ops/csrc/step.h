@@ -3,6 +3,7 @@
 // A block's votes are formed once, compared with the parents, and used again after the softmax:
 //   dA = v . g      ds = A (dA - sum over j of A dA)      dv = A g + ds c
 //   dc = sum over i of ds v      dx = sum over j of W' dv      dW = sum over b of dv x'
+// Steps on the same votes add up their dv, so that only the last of them multiplies it.
 #pragma once
 
 #include "curves.h"
@@ -40,7 +41,9 @@ class Step {
         folded(!(call.own_parents || call.norm || call.grad_c) && (!backward || 2 * D > Di)),
         through(call.c && !call.detach),
         need_g(backward && (call.norm || call.grad_weights || through)),
-        keep(blocking.keep && (folded ? need_g && call.grad_x : !backward || call.norm || call.grad_c)),
+        by_votes(!folded || call.steps),
+        keep(blocking.keep &&
+             (folded ? need_g && call.grad_x && !by_votes : !backward || call.norm || call.grad_c)),
         width(folded && backward ? Di : D),
         hold(blocking.resident && blocking.samples < call.batch),
         v(arena.take<Vec>((keep ? J : 1) * blocking.vectors * S * width)),
@@ -49,7 +52,8 @@ class Step {
         along_g(arena.take<Vec>(backward ? cells : 0)),
         along_c(arena.take<Vec>(backward && call.norm ? cells : 0)),
         stretches(arena.take<Stretch>(call.norm ? cells : 0)),
-        dv(arena.take<Vec>(backward ? S * width + Di : 0)),
+        others(arena.take<Vec>(2 * call.steps * cells)),
+        dv(arena.take<Vec>(backward ? S * most(D, Di) + Di : 0)),
         dx(arena.take<Vec>(backward ? blocking.vectors * S * Di : 0)),
         dw(arena.take<Vec>(call.grad_w ? (hold ? J : 1) * blocking.vectors * D * Di : 0)),
         scaled(arena.take<Vec>(kBlockRows * tile.stride)),
@@ -80,12 +84,16 @@ class Step {
       for (Index b = samples.begin; b < samples.end; b += tile.samples) {
         tile.load_samples(b, samples.end);
         if (call.grad_x) tile.want_samples(tile.ahead.grad_children, call.grad_x, b, tile.samples);
+        if (call.factors) want_factors(call.factors);
+        if (call.steps) want_factors(call.deferred[0].factors);
         if (!need_g) clear(along_g, cells);
         folded ? compare_folded() : compare<true>();
         for (Index t = 0; t < tile.vectors; ++t)
           couple(t), call.norm ? through_softmax<true>(t) : through_softmax<false>(t);
         if (grad_bias) add_lanes(grad_bias, along_g);
         if (call.norm) each_cell([&](Index at) { through_norm(at); });
+        if (call.factors) store_factors();
+        for (Index step = 0; step < call.steps; ++step) load_factors(step);
         const bool first = b == samples.begin, last = b + tile.samples == samples.end;
         const bool again = !keep && (grad_c || call.norm);
         for (Index j = 0; j < J; ++j) {
@@ -95,7 +103,7 @@ class Step {
           if (grad_c) keep || call.norm ? gather(grad_c, along_g, j) : pool(grad_c, along_g, j);
           if (grad_w || call.grad_x)
             for (Index t = 0; t < tile.vectors; ++t)
-              folded ? to_factors_folded(t, j, first || !hold) : to_factors(t, j, first || !hold);
+              by_votes ? to_factors(t, j, first || !hold) : to_factors_folded(t, j, first || !hold);
           if (grad_w && (last || !hold)) store_grad_w(grad_w, j, add || !(first || hold));
         }
         if (call.grad_x) store_grad_x();
@@ -111,8 +119,9 @@ class Step {
   // Parents that all samples share are folded into the matrices, and so is the gradient of what they won.
   // A similarity is then x . (W' c), and dA is x . (W' g), which saves a third of the backward pass.
   const bool folded;
-  const bool through;  // whether gradients pass through the softmax
-  const bool need_g;   // whether dA is needed
+  const bool through;   // whether gradients pass through the softmax
+  const bool need_g;    // whether dA is needed
+  const bool by_votes;  // whether dv is formed
   const bool keep;
   const Index width;
   const bool hold;  // whether the gradients of the matrices add up here over the blocks, or in the output
@@ -123,6 +132,7 @@ class Step {
   Vec* const along_g;  // v . g, then ds, the factor of c
   Vec* const along_c;  // under a norm, v . c, then the factor of the unit vote
   Stretch* const stretches;
+  Vec* const others;  // (J, vectors, S, steps, 2): the factors of the deferred steps
   Vec* const dv;
   Vec* const dx;
   Vec* const dw;
@@ -308,20 +318,71 @@ class Step {
     along_c[at] *= stretches[at].bend;
   }
 
-  // Form dv for parent j, and pass it on to the children and the matrices.
+  // Where the block's factors for vector t start. They lie together.
+  Index factors_at(Index t) const {
+    return (tile.child(t) / kGroup * call.batch + tile.sample) * J * 2 * kGroup + tile.child(t) % kGroup;
+  }
+
+  void want_factors(const float* all) const {
+    const Index groups = tile.child(tile.vectors - 1) / kGroup - tile.child(0) / kGroup + 1;
+    tile.ahead.factors.set(all + factors_at(0), groups, tile.samples * J * 2 * kGroup,
+                           call.batch * J * 2 * kGroup, 4);
+  }
+
+  void store_factors() const {
+    for (Index t = 0; t < tile.vectors; ++t) {
+      float* to = call.factors + factors_at(t);
+      for (Index b = 0; b < tile.samples; ++b)
+        for (Index j = 0; j < J; ++j, to += 2 * kGroup)
+          *(Loose*)to = a[cell(j, t, b)], *(Loose*)(to + kGroup) = along_g[cell(j, t, b)];
+    }
+  }
+
+  void load_factors(Index step) const {
+    for (Index t = 0; t < tile.vectors; ++t) {
+      const float* from = call.deferred[step].factors + factors_at(t);
+      for (Index b = 0; b < tile.samples; ++b)
+        for (Index j = 0; j < J; ++j, from += 2 * kGroup) {
+          Vec* const to = others + (cell(j, t, b) * call.steps + step) * 2;
+          to[0] = *(const Loose*)from, to[1] = *(const Loose*)(from + kGroup);
+        }
+    }
+  }
+
+  // Form dv = A g + ds c for parent j, summed over this step and the deferred ones.
+  template <int Steps>
+  void form_dv(Index t, Index j) const {
+    const Index D = this->D;
+    const auto g = rows(call.grad_out, true, j), c = call.c ? rows(call.c, call.own_parents, j) : g;
+    for (Index b = 0; b < tile.samples; ++b) {
+      const Index at = cell(j, t, b), row = ((tile.sample + b) * J + j) * D;
+      Vec factors[2 + 2 * Steps] = {a[at], along_g[at]};
+      const float* terms[2 + 2 * Steps] = {&g(b, 0), &c(b, 0)};
+      UNROLL for (int k = 0; k < 2 * Steps; ++k) {
+        factors[2 + k] = others[at * 2 * Steps + k];
+        terms[2 + k] = (k % 2 ? call.deferred[k / 2].c : call.deferred[k / 2].g) + row;
+      }
+      Vec* const out = dv + b * D;
+      BY_FOUR for (Index d = 0; d < D; ++d) {
+        Vec sum = factors[0] * terms[0][d];
+        UNROLL for (int k = 1; k < 2 + 2 * Steps; ++k) sum += factors[k] * terms[k][d];
+        out[d] = sum;
+      }
+    }
+  }
+
+  // Pass dv on to the children and the matrices.
   void to_factors(Index t, Index j, bool first_block) {
     const Index D = this->D, Di = this->Di, samples = tile.samples;
-    const auto g = rows(call.grad_out, true, j), c = call.c ? rows(call.c, call.own_parents, j) : g;
-    for (Index b = 0; b < samples; ++b) {
+    if (call.steps < 2)
+      call.steps ? form_dv<1>(t, j) : form_dv<0>(t, j);
+    else
+      call.steps == 2 ? form_dv<2>(t, j) : form_dv<kSteps>(t, j);
+    for (Index b = 0; call.norm && b < samples; ++b) {
       const Index at = cell(j, t, b);
-      const Vec of_g = a[at], of_c = along_g[at];
-      const float *const g_row = &g(b, 0), *const c_row = &c(b, 0);
       Vec* const out = dv + b * D;
-      BY_FOUR for (Index d = 0; d < D; ++d) out[d] = of_g * g_row[d] + of_c * c_row[d];
-      if (call.norm) {
-        const Vec of_unit = along_c[at], inverse = stretches[at].inverse, *const vote = votes(j, t) + b * D;
-        for (Index d = 0; d < D; ++d) out[d] += of_unit * (vote[d] * inverse);
-      }
+      const Vec of_unit = along_c[at], inverse = stretches[at].inverse, *const vote = votes(j, t) + b * D;
+      for (Index d = 0; d < D; ++d) out[d] += of_unit * (vote[d] * inverse);
     }
     const auto sum_up = [this](bool first, Vec* to, Index rows, Index columns, Index depth, auto left,
                                auto right) {
@@ -401,8 +462,10 @@ inline Index soft_step(const Call& call, bool backward) {
   const Summed grad_w(arena, call.grad_w, matrices, grid.down);
   Step(call, counter, blocking, backward);
   if (call.workspace) {
-    ask_for_large_pages(call.grad_w, matrices),
-        ask_for_large_pages(call.grad_x, B * call.children * call.child_dim);
+    ask_for_large_pages(call.workspace, arena.used() + grid.workers * counter.used());
+    ask_for_large_pages(call.factors, 2 * B * J * call.children);
+    ask_for_large_pages(call.grad_w, matrices);
+    ask_for_large_pages(call.grad_x, B * call.children * call.child_dim);
     run(call, grid.workers, grid.tasks(), [&](Index task, Index worker) {
       const Index across = task % grid.across, down = task / grid.across;
       const Range vectors = share_of(grid.vectors, across, grid.across),

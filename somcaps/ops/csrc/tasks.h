@@ -132,7 +132,7 @@ class Summed {
   float* spare_;
 };
 
-// A large output is fresh from the system, and faulting it in 4 KB at a time takes longer than filling it.
+// A large array is fresh from the system, and faulting it in 4 KB at a time takes longer than filling it.
 inline void ask_for_large_pages([[maybe_unused]] float* out, [[maybe_unused]] Index count) {
 #if defined(MADV_HUGEPAGE)
   const Index page = 2 << 20, skipped = -reinterpret_cast<std::uintptr_t>(out) % page;
