@@ -141,6 +141,7 @@ __attribute__((noinline)) void product(Ahead& ahead, Index rows, Index columns, 
   Index m = 0;
   for (; m + kBlockRows <= rows && rows - m != kBlockRows + 1; m += kBlockRows)
     product_rows<kBlockRows>(ahead, m, columns, depth, a, b, done);
+  if (kBlockRows > 3 && rows - m >= 3) product_rows<3>(ahead, m, columns, depth, a, b, done), m += 3;
   for (; m + 2 <= rows; m += 2) product_rows<2>(ahead, m, columns, depth, a, b, done);
   if (m < rows) product_rows<1>(ahead, m, columns, depth, a, b, done);
 }

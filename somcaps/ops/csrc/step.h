@@ -19,7 +19,8 @@ struct Blocking {
     const Index votes = call.parents * call.dim, batch = ceil_div(call.batch, grid.down);
     const Index matrix = votes * call.child_dim, share = ceil_div(grid.vectors, grid.across);
     // Matrices that outgrow the cache are fetched for each block of samples, so those blocks are larger.
-    samples = ceil_div(batch, ceil_div(batch, matrix > kCache ? 32 : 20));
+    const Index even = ceil_div(batch, ceil_div(batch, matrix > kCache ? 32 : 20));
+    samples = least(batch, ceil_div(even, kBlockRows) * kBlockRows);
     // Two vectors halve the sums across lanes, unless their matrices would push each other out.
     // Those that cannot stay in any case are read in longer runs.
     vectors = least(share, matrix > 4 * kCache ? 3 : matrix > kCache / 2 ? 1 : 2);
