@@ -16,6 +16,11 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.to(torch.float32)
 
 
+def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return ``x.to(dtype)``, without that call's cost where it would change nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def precise(x: Tensor) -> Tensor:
     """Return ``x`` in the widest type that its device has."""
     return x.to(torch.float32 if x.device.type == "mps" else torch.float64)

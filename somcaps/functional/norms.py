@@ -4,7 +4,7 @@ import torch  # noqa: F401 (the examples use it)
 from torch import Tensor
 
 from somcaps._checks import check_choice, check_vectors
-from somcaps._precision import widen
+from somcaps._precision import as_type, widen
 from somcaps.ops.compiled import resize
 from somcaps.ops.norms import NORMS, Norm, gain, rescale
 
@@ -23,7 +23,7 @@ def normalize(x: Tensor, norm: Norm, dim: int = -1) -> Tensor:
     """
     check_vectors("x", x)
     check_choice("norm", norm, NORMS)
-    return resize(widen(x), norm, dim).to(x.dtype)
+    return as_type(resize(widen(x), norm, dim), x.dtype)
 
 
 def squash(x: Tensor, dim: int = -1) -> Tensor:
@@ -44,4 +44,4 @@ def length(x: Tensor, dim: int = -1) -> Tensor:
         tensor([5., 0.])
     """
     check_vectors("x", x)
-    return resize(widen(x), "length", dim).to(x.dtype)
+    return as_type(resize(widen(x), "length", dim), x.dtype)

@@ -62,7 +62,7 @@ def _step(
     detach: bool,
 ) -> tuple[dict[str, Array], dict[str, int]]:
     arrays, numbers = _factors(children, weight, weights, norm)
-    shape, own = (len(children), *weight.shape[:2]), parents is not None and parents.dim() == 3
+    shape, own = (children.shape[0], *weight.shape[:2]), parents is not None and parents.dim() == 3
     arrays.update(c=_given(parents, *(shape if own else shape[1:])), bias=_given(bias, *shape[:2]))
     numbers.update(parents=shape[1], own_parents=own, raw_sum=raw_sum, detach=detach)
     return arrays, numbers
@@ -147,8 +147,9 @@ def compete(
 
 def _rows(x: Tensor, norm: str) -> tuple[tuple[int, ...], dict[str, int]]:
     """Return the shape of the result, and the numbers of a kernel that takes ``x`` as rows."""
-    numbers = {"batch": math.prod(x.shape[:-1]), "dim": x.shape[-1], "norm": _NORMS[norm]}
-    return tuple(x.shape[:-1] if norm == "length" else x.shape), numbers
+    *rows, dim = shape = tuple(x.shape)
+    numbers = {"batch": math.prod(rows), "dim": dim, "norm": _NORMS[norm]}
+    return shape[:-1] if norm == "length" else shape, numbers
 
 
 def resize(x: Tensor, norm: str) -> tuple[Tensor]:

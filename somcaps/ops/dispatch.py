@@ -68,7 +68,8 @@ def requested(backend: str) -> str:
     """Return ``backend`` or, for "auto", what the environment asks for."""
     if backend != "auto":
         return backend
-    return check_choice(VARIABLE, os.environ.get(VARIABLE) or "auto", REQUESTS)
+    asked = os.environ.get(VARIABLE)
+    return check_choice(VARIABLE, asked, REQUESTS) if asked else "auto"
 
 
 def _obstacle(backend: str, operation: str, forced: bool, tensors: Sequence[Tensor | None]) -> str | None:

@@ -14,8 +14,8 @@ from somcaps.ops import toolchain
 FOLDER = Path(__file__).parent
 KERNELS = ("step_forward", "step_backward", "compete", "norm_forward", "norm_backward")
 
-_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight add_x steps
-    shared winners ranks use_similarity threads"""
+_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight
+    add_x steps shared winners ranks use_similarity threads"""
 _POINTERS = """fork workspace x w c bias weights thetas grad_out grad_mass
     out mass grad_x grad_w grad_c grad_bias grad_weights factors"""
 #: How many deferred steps a call can take.
@@ -100,10 +100,11 @@ class Library:
         for name, (tensor, shape) in arrays.items():
             if tensor is not None:
                 setattr(call, name, address(name, tensor, shape))
-        # From torch's allocator, so that it shows in a profile, and a lack of memory is an exception.
-        workspace = empty(self._kernels[kernel](call))
-        call.workspace = workspace.data_ptr()
-        self._kernels[kernel](call)
+        if needed := self._kernels[kernel](call):
+            # From torch's allocator, so that it shows in a profile, and a lack of memory is an exception.
+            workspace = empty(needed)
+            call.workspace = workspace.data_ptr()
+            self._kernels[kernel](call)
 
 
 def instruction_sets() -> list[str]:

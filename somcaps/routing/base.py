@@ -9,7 +9,7 @@ from torch import Tensor
 
 from somcaps._checks import check_floats, check_int, check_mask, check_number, check_shape
 from somcaps._options import Configured, Option, optional
-from somcaps._precision import autocasting, no_autocast
+from somcaps._precision import as_type, autocasting, no_autocast
 from somcaps.routed import Routed
 from somcaps.routing.weighting import spare_weightless, weigh
 from somcaps.votes import FactoredVotes, StoredVotes, Votes
@@ -175,7 +175,9 @@ class Router(Configured):
 
     def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
         """Give the outputs their type, and a layout on which ``.view`` works."""
-        return Routed(routed.scores.to(dtype).contiguous(), routed.capsules.to(dtype).contiguous())
+        return Routed(
+            as_type(routed.scores, dtype).contiguous(), as_type(routed.capsules, dtype).contiguous()
+        )
 
     def _weighed(
         self, votes: Tensor | Votes, mask: Tensor | None, weights: Tensor | None, parent_mask: Tensor | None

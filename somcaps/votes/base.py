@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from somcaps._checks import check_shape
+from somcaps._precision import as_type
 from somcaps.ops.norms import Norm
 from somcaps.ops.winners import Winners, neighbourhood, rank_masks, shares, tally
 
@@ -143,7 +144,7 @@ class Votes(ABC):
         batch, _, columns, dim = self.shape
         shape = ("parents" if columns == 1 else columns, dim)
         own = isinstance(parents, Tensor) and parents.dim() == 3
-        return check_shape("parents", parents, (batch, *shape) if own else shape).to(self.dtype)
+        return as_type(check_shape("parents", parents, (batch, *shape) if own else shape), self.dtype)
 
     def ranking(
         self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from somcaps._checks import check_choice, check_floats, check_mask
-from somcaps._precision import widen
+from somcaps._precision import as_type, widen
 from somcaps.ops import blocked, compiled, modes
 from somcaps.ops.dispatch import choose
 from somcaps.ops.norms import NORMS, Norm, gain, rescale
@@ -55,7 +55,7 @@ class FactoredVotes(Votes):
         repeats = columns if shared else 1
         shape = (children.shape[0], num_children * repeats, columns // repeats, dim)
         self._weight = widen(weight)
-        self._children = children.to(self._weight.dtype)
+        self._children = as_type(children, self._weight.dtype)
         super().__init__(shape, None if mask is None else repeat_mask(mask, repeats), self._children)
         self.source_dtype = children.dtype
         self._chain = Chain()

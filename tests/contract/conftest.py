@@ -6,7 +6,7 @@ from somcaps.ops.dispatch import record
 
 @pytest.fixture(autouse=True)
 def _on_its_back_end(request, monkeypatch):
-    """Hold every test of a router to its case's back end. test_backends.py says which kernels each reaches."""
+    """Hold each test of a router to its case's back end. test_backends.py says which kernels it reaches."""
     case = getattr(request.node, "callspec", None) and request.node.callspec.params.get("case")
     if case and case.backend == "torch":  # so that even the smallest case takes several blocks
         monkeypatch.setattr(blocked, "CPU_BLOCK", 200)

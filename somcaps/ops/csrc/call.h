@@ -48,7 +48,7 @@ struct Call {
   Deferred deferred[kSteps];  // the first `steps` of them
 };
 
-// Each returns how many floats of workspace it needs, and runs only if it has been given them.
+// Each returns how many floats of workspace it needs, and runs only if it has been given them or needs none.
 extern "C" {
 Index somcaps_step_forward(const Call* call);
 Index somcaps_step_backward(const Call* call);

@@ -30,6 +30,12 @@ inline void normalize_rows(const Call& call, Index row, Vec* v, Vec* g, bool bac
 inline Index normalize(const Call& call, bool backward) {
   const Index vectors = ceil_div(call.batch, kLanes);
   const Index tasks = least(vectors, useful_threads(call, 16.0 * double(call.batch * call.dim)));
+  constexpr Index kStacked = 64;
+  if (tasks == 1 && call.dim <= kStacked) {
+    Vec v[kStacked], g[kStacked];
+    for (Index at = 0; at < vectors; ++at) normalize_rows(call, at * kLanes, v, g, backward);
+    return 0;
+  }
   Arena counter(nullptr);
   counter.take<Vec>(call.dim), counter.take<Vec>(call.dim);
   if (call.workspace)
