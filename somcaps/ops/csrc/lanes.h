@@ -22,12 +22,14 @@ class Wanted {
 
   INLINE bool ask() {
     if (rows_ == 0) return false;
-    for (Index line = 0; line < lines_; ++line) {
-      __builtin_prefetch(row_ + at_, 0, 2);
-      if ((at_ += 16) < width_) continue;
-      if (--rows_ == 0) break;
-      at_ = 0, row_ += stride_;
+    // A row at most, so that the loop has nothing to check.
+    const Index end = least(width_, at_ + 16 * lines_);
+    for (const float *line = row_ + at_, *last = row_ + end; line < last; line += 16) {
+      __builtin_prefetch(line, 0, 2);
+      asm volatile("");
     }
+    at_ = end;
+    if (end == width_ && --rows_ > 0) at_ = 0, row_ += stride_;
     return true;
   }
 
@@ -36,11 +38,22 @@ class Wanted {
   Index rows_ = 0, width_ = 0, stride_ = 0, at_ = 0, lines_ = 0;
 };
 
-struct Ahead {
-  Wanted gradient, matrix, factors, children, grad_children;
+class Ahead {
+ public:
+  enum Kind { kGradient, kMatrix, kFactors, kGradChildren, kChildren, kKinds };  // the most urgent first
+
+  Wanted& operator[](Kind kind) { return idle_ = false, wanted_[kind]; }
+
   INLINE void ask() {
-    gradient.ask() || matrix.ask() || factors.ask() || grad_children.ask() || children.ask();
+    if (idle_) return;
+    for (Wanted& wanted : wanted_)
+      if (wanted.ask()) return;
+    idle_ = true;
   }
+
+ private:
+  Wanted wanted_[kKinds];
+  bool idle_ = true;
 };
 
 INLINE void clear(Vec* to, Index count) {
@@ -51,6 +64,15 @@ INLINE void clear(Vec* to, Index count) {
 template <class Term>
 INLINE void add_totals(float* to, Index count, Term term) {
   Index d = 0;
+  for (; kLanes > 4 && d + kLanes <= count; d += kLanes) {
+    Vec parts[kQuads];
+    UNROLL for (int q = 0; q < kQuads; ++q) {
+      Vec sums[4];
+      term(d + 4 * q, sums);
+      parts[q] = quad_totals(sums);
+    }
+    *(Loose*)(to + d) += fold_each(parts);
+  }
   for (; d + 4 <= count; d += 4) {
     Vec sums[4];
     term(d, sums);

@@ -145,9 +145,28 @@ INLINE float total(Vec all) {
   return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-// The totals of four vectors, for little more than the cost of one.
-INLINE Quad totals(const Vec (&v)[4]) {
+// Entry k of each quad is that quad's total in v[k].
+INLINE Vec quad_totals(const Vec (&v)[4]) {
   const Vec a = Mix<0, 1, 4, 5>::of(v[0], v[1]) + Mix<2, 3, 6, 7>::of(v[0], v[1]);
   const Vec b = Mix<0, 1, 4, 5>::of(v[2], v[3]) + Mix<2, 3, 6, 7>::of(v[2], v[3]);
-  return fold(Mix<0, 2, 4, 6>::of(a, b) + Mix<1, 3, 5, 7>::of(a, b));
+  return Mix<0, 2, 4, 6>::of(a, b) + Mix<1, 3, 5, 7>::of(a, b);
+}
+
+// The totals of four vectors, for little more than the cost of one.
+INLINE Quad totals(const Vec (&v)[4]) { return fold(quad_totals(v)); }
+
+// The even or the odd quads.
+template <int Odd>
+struct UnzipQuads : Shuffle<UnzipQuads<Odd>> {
+  static constexpr int source(int lane) { return (lane / 4 * 2 + Odd) * 4 + lane % 4; }
+};
+
+// Quad q of the result is fold(v[q]).
+INLINE Vec fold_each(Vec (&v)[kQuads]) {
+  UNROLL for (int count = kQuads / 2; count > 0; count /= 2) {
+    UNROLL for (int q = 0; q < count; ++q) {
+      v[q] = UnzipQuads<0>::of(v[2 * q], v[2 * q + 1]) + UnzipQuads<1>::of(v[2 * q], v[2 * q + 1]);
+    }
+  }
+  return v[0];
 }

@@ -84,7 +84,7 @@ class Step {
       tile.move_to(t, vectors.end);
       for (Index b = samples.begin; b < samples.end; b += tile.samples) {
         tile.load_samples(b, samples.end);
-        if (call.grad_x) tile.want_samples(tile.ahead.grad_children, call.grad_x, b, tile.samples);
+        if (call.grad_x) tile.want_samples(tile.ahead[Ahead::kGradChildren], call.grad_x, b, tile.samples);
         if (call.factors) want_factors(call.factors);
         if (call.steps) want_factors(call.deferred[0].factors);
         if (!need_g) clear(along_g, cells);
@@ -99,7 +99,7 @@ class Step {
         const bool again = !keep && (grad_c || call.norm);
         for (Index j = 0; j < J; ++j) {
           if (again || call.grad_x) tile.load_matrix(j);
-          if (grad_w && (last || !hold)) tile.want(tile.ahead.gradient, grad_w, j);
+          if (grad_w && (last || !hold)) tile.want(tile.ahead[Ahead::kGradient], grad_w, j);
           if (again && call.norm) recall(j);
           if (grad_c) keep || call.norm ? gather(grad_c, along_g, j) : pool(grad_c, along_g, j);
           if (grad_w || call.grad_x)
@@ -326,8 +326,8 @@ class Step {
 
   void want_factors(const float* all) const {
     const Index groups = tile.child(tile.vectors - 1) / kGroup - tile.child(0) / kGroup + 1;
-    tile.ahead.factors.set(all + factors_at(0), groups, tile.samples * J * 2 * kGroup,
-                           call.batch * J * 2 * kGroup, 4);
+    tile.ahead[Ahead::kFactors].set(all + factors_at(0), groups, tile.samples * J * 2 * kGroup,
+                                    call.batch * J * 2 * kGroup, 4);
   }
 
   void store_factors() const {

@@ -69,7 +69,7 @@ struct Tile {
         pack(matrix(t, k) + d * stride, call.w + offset(row, t), present(t), Di);
     }
     packed = k + 1;
-    if (k + 1 < K) want(ahead.matrix, call.w, k + 1);
+    if (k + 1 < K) want(ahead[Ahead::kMatrix], call.w, k + 1);
   }
 
   // Have the products that follow fetch matrix k of `all`, the matrices or their gradient.
@@ -92,11 +92,11 @@ struct Tile {
           weight(t, b) = select(lane < float(present(t)), splat(1), Vec{});
       }
     }
-    want_samples(ahead.children, call.x, from + samples, least(max_samples, end - from - samples));
+    want_samples(ahead[Ahead::kChildren], call.x, from + samples, least(max_samples, end - from - samples));
   }
 
   void want_samples(Wanted& wanted, const float* all, Index from, Index count) const {
-    if (count > 0) wanted.set(all + offset(from, 0), count, row_floats(), call.children * Di, 4);
+    if (count > 0) wanted.set(all + offset(from, 0), count, row_floats(), call.children * Di, 8);
   }
 
   // Form the votes (samples, D) by matrix k, and hand them over as `product` does.
