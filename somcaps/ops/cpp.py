@@ -17,7 +17,9 @@ _SMALLEST_DEFERRED = 48
 
 
 def obstacle(first: Tensor, *_: object) -> str | None:
-    """Return why these kernels, once loaded, cannot serve, if they cannot."""
+    """Return why these kernels cannot serve, if they cannot."""
+    if library.current is None:
+        return library.missing
     return None if first.is_cpu else f"the tensors are on {first.device.type}, not the CPU"
 
 

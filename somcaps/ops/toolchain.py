@@ -43,8 +43,8 @@ def fingerprint() -> str:
 
 
 def library_name(instruction_set: str) -> str:
-    """Return the file name of one instruction set's library. No Python module can have it."""
-    return f"kernels-{instruction_set}{'.dll' if sys.platform == 'win32' else '.so'}"
+    """Return the file name of one instruction set's library. Its second dot hides it from `pkgutil`."""
+    return f"kernels-{instruction_set}.native{'.dll' if sys.platform == 'win32' else '.so'}"
 
 
 def find_compiler() -> list[str]:

@@ -1,6 +1,7 @@
 """The C++ kernels: their values on every instruction set, and what they must not cost the process."""
 
 import os
+import pkgutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -152,6 +153,10 @@ def test_the_processor_decides_the_instruction_set(monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda name=reported: name)
                 assert library.load()[0].instruction_set == expected
+
+
+def test_no_library_passes_for_a_python_module():
+    assert all(module.name.isidentifier() for module in pkgutil.iter_modules([str(library.FOLDER)]))
 
 
 def test_kernels_of_other_sources_are_not_loaded(monkeypatch):
