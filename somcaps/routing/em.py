@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from somcaps._checks import check_flag, check_int, check_number
 from somcaps._options import Option
-from somcaps.functional import length, normalize
+from somcaps.functional import normalize
 from somcaps.functional.som import divisor
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
-from somcaps.votes import StoredVotes, Votes
+from somcaps.votes import Votes
+from somcaps.votes.moments import moments_of
 
 # Added to the mass of a parent, which may win nothing.
 _MIN_MASS = 1e-6
@@ -37,7 +38,8 @@ class EMRouting(Router):
     The paper has no v, no -2 and neither division. Without them the E step is nearly hard: one parent takes
     most of the votes, its variance shrinks, its sigmoid saturates, and training often stays at chance.
 
-    The variances are not linear in the votes, so this rule forms them even in a `CapsuleLayer`.
+    The variances are not linear in the votes, so this rule forms them even in a `CapsuleLayer`, except
+    those of many narrow children with tied matrices.
 
     Args:
         num_parents: The number of parents, J.
@@ -132,10 +134,7 @@ class EMRouting(Router):
 
     def _fit(self, votes: Votes) -> tuple[Routed, Tensor]:
         """Return the parents, and the responsibilities R from which the last M step made them."""
-        poses, activations, scale = self._split(votes)
-        # Parents first, as the products want them. The moments are linear in a pose and its square.
-        poses = poses.transpose(1, 2)
-        moments = StoredVotes(torch.cat([poses, poses.square()], -1).transpose(1, 2))
+        moments, activations, scale = self._split(votes)
         beta_a, beta_u = self.beta_a.to(votes.dtype), self.beta_u.to(votes.dtype)
         floor = beta_a.new_zeros(()) + self.min_variance
         shares = self._equal_shares(votes)
@@ -152,6 +151,7 @@ class EMRouting(Router):
             # The log of a sigmoid, in a form that keeps small values in onnxruntime too.
             log_scores = -nn.functional.softplus(-(logits + _REST) if self.tempered else -logits)
             if step < self.iterations:
+                # A log density is linear in a pose and its square, so the deviations are never formed.
                 fit = moments.similarity(torch.cat([mean / variance, -0.5 / variance], -1))
                 fit = fit + (log_scores - spread - (mean.square() / variance).sum(-1) / 2).unsqueeze(1)
                 shares = votes.softmax(fit / self.dim if self.tempered else fit)
@@ -159,18 +159,16 @@ class EMRouting(Router):
         capsules = mean * scale if self.poses else scores.unsqueeze(-1) * normalize(mean, "unit")
         return Routed(scores, capsules), shares
 
-    def _split(self, votes: Votes) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the poses, the activations ``(B, N)``, and what the votes were divided by."""
-        stored, present = votes.tensor(), self._present_parents(votes)
-        if votes.parent_mask is not None:
-            stored = torch.where(votes.parent_mask[:, None, :, None], stored, 0.0)
-        lengths = length(stored.flatten(2))
+    def _split(self, votes: Votes) -> tuple[Votes, Tensor, Tensor]:
+        """Return the poses beside their squares, the activations ``(B, N)``, and the poses' unit."""
+        moments, present = moments_of(votes), self._present_parents(votes)
+        lengths = moments.lengths()
         activations = votes._counted_once() if self.poses else lengths * votes._counted_once()
         activations = activations / divisor(activations.sum(1, keepdim=True))
         if self.poses:
             lengths = (activations * lengths).sum(1, keepdim=True)
         scale = (divisor(lengths) / (present * self.dim) ** 0.5).unsqueeze(-1)
-        return stored / scale.unsqueeze(-1), activations * present, scale
+        return moments.divided(scale), activations * present, scale
 
     def extra_repr(self) -> str:
         flags = ["poses=True"] * self.poses + ["tempered=False"] * (not self.tempered)

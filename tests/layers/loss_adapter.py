@@ -1,9 +1,9 @@
 """A loss behind a learnt gain, so that the contract suite can treat it as a layer."""
 
-import pkgutil
-
 import torch
 from torch import nn
+
+import somcaps
 
 
 class LossAdapter(nn.Module):
@@ -12,7 +12,7 @@ class LossAdapter(nn.Module):
     def __init__(self, name, *, device, dtype):
         super().__init__()
         self.gain = nn.Parameter(torch.ones((), device=device, dtype=dtype))
-        self.loss = pkgutil.resolve_name(f"somcaps.{name}")(reduction="none")
+        self.loss = getattr(somcaps, name)(reduction="none")
 
     def reset_parameters(self):
         nn.init.ones_(self.gain)

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from somcaps import Routed
-from somcaps.layers.spread import SpreadLoss
+from somcaps import Routed, SpreadLoss
 from tests.contract.support import assert_near
 
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import somcaps
 from somcaps import CapsuleLayer, DynamicRouting, MatrixVotes, ReducedVotes, Routed, TiedVotes
 from somcaps.ops import blocked
+from somcaps.votes.moments import TiedMoments, moments_of
 from tests.contract.support import assert_near, assert_same, outputs, ragged_mask, step
 from tests.references.voting import cast_matrix_votes, cast_tied_votes
 
@@ -76,6 +77,24 @@ def test_every_back_end_routes_matrix_votes_alike(backend, rows):
     assert backend == "auto" or backend in somcaps.explain(layer, x).backends
 
 
+@pytest.mark.parametrize("poses", [False, True])
+@pytest.mark.parametrize("child_dim", [1, 3, 4])
+@pytest.mark.parametrize(("dtype", "scale"), [(F64, 1), (torch.float32, 1e20), (torch.float32, 1e-20)])
+def test_em_on_products_of_the_children_equals_em_on_the_votes(poses, child_dim, dtype, scale):
+    votes = TiedVotes(child_dim, 5, 6, num_types=2)
+    layer = CapsuleLayer(votes, somcaps.EMRouting(5, 6, poses=poses), dtype=dtype)
+    x, weights = torch.randn(3, 200, child_dim, dtype=dtype), torch.rand(3, 200, dtype=dtype)
+    assert isinstance(moments_of(votes.lazy_votes(x)), TiedMoments)
+    keywords = {"mask": ragged_mask(x), "parent_mask": torch.rand(3, 5) < 0.7}
+
+    def call(x, weights):
+        scores, capsules = layer(scale * x, weights=weights, **keywords)
+        return scores, capsules / scale if poses else capsules
+
+    found, layer.fused = step(layer, (x, weights), call), False
+    assert_near(found, step(layer, (x, weights), call), 1e-8 if dtype == F64 else 1e-3)
+
+
 class Largest(TorchDispatchMode):
     entries = 0
 
@@ -85,13 +104,13 @@ class Largest(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [name for name in ROUTERS if name != "em"])
+@pytest.mark.parametrize("name", ROUTERS)
 def test_tied_votes_are_never_held(name, monkeypatch):
     monkeypatch.setattr(blocked, "CPU_BLOCK", 2**14)
     layer, x = CapsuleLayer(TiedVotes(8, 20, 16), ROUTERS[name](20, 16)), torch.randn(16, 300, 8)
     with Largest() as largest:
         step(layer, (x,))
-    assert largest.entries <= 16 * 300 * 20
+    assert largest.entries <= 16 * 300 * (48 if name == "em" else 20)  # EM holds 48 products of each child
 
 
 @pytest.mark.parametrize("fused", [True, False])

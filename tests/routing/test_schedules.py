@@ -7,8 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import somcaps
-from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SOMRouting
-from somcaps.layers.spread import SpreadLoss
+from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SOMRouting, SpreadLoss
 from tests.contract.support import assert_near, outputs
 
 
