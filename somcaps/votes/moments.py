@@ -55,8 +55,8 @@ class TiedMoments:
     def divided(self, scale: Tensor) -> Votes:
         children, size = self._votes._children / scale * self._unit[0], self._weight.shape[3]
         # A pair is counted twice, unless the shift already yields it both ways round.
-        squares = _products(self._weight).unbind(-2)
-        squares = torch.cat([x if 2 * shift % size == 0 else 2 * x for shift, x in enumerate(squares)], -1)
+        pairs = _products(self._weight).unbind(-2)
+        squares = torch.cat([x if 2 * shift % size == 0 else 2 * x for shift, x in enumerate(pairs)], -1)
         pad = torch.nn.functional.pad
         weight = torch.cat([pad(self._weight, (0, squares.shape[3])), pad(squares, (size, 0))], 1)
         return TiedFactors(torch.cat([children, _products(children).flatten(2)], -1), weight)
