@@ -92,7 +92,9 @@ class Pooling(nn.Module):
 def capsules(routing: str, total_weight: float | None) -> nn.Module:
     router: Any = ROUTERS[routing](CLASSES, DIM)
     router.total_weight = total_weight
-    return CapsuleLayer(TiedVotes(CHILD_DIM, CLASSES, DIM), router)
+    # These two take each vote whole, where the others start with a share of 1 / J.
+    gain = 1 / CLASSES if routing in ("sum", "som") else 1.0
+    return CapsuleLayer(TiedVotes(CHILD_DIM, CLASSES, DIM, gain=gain), router)
 
 
 def trial(make: Callable[[], nn.Module], train: Bags, test: Bags, seed: int) -> dict[str, float]:
