@@ -5,7 +5,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from somcaps import CapsuleLayer, DynamicRouting, PrimaryCaps, ReducedVotes, port_capsules
+from somcaps import CapsuleLayer, DynamicRouting, PrimaryCaps, ReducedVotes, port_capsules, squash
+from tests.conftest import ROOT
+from tests.test_docs import examples
 
 # All different, and the grid is 3 x 4.
 TYPES, CHILD_DIM, PARENTS, DIM, CHILDREN = 2, 6, 5, 7, 24
@@ -117,6 +119,15 @@ def test_the_result_is_a_copy_made_of_ordinary_layers():
     rebuilt = nn.ModuleDict({"primary": PrimaryCaps(3, TYPES, CHILD_DIM, 3, 2), "head": head}).double()
     rebuilt.load_state_dict(ported.state_dict())
     assert_close(rebuilt["head"](rebuilt["primary"](x)).capsules, expected)
+
+
+def test_the_router_in_the_docs_ports_a_net_whose_softmax_runs_over_the_children():
+    namespace = {"squash": squash}
+    exec(examples(ROOT / "docs" / "porting.md")[-1], namespace)
+    net, x = Theirs("a conv an entry", "J I Di D", softmax_axis=1), torch.randn(FEATURES)
+    router = namespace["OverChildren"](PARENTS, DIM)
+    ported = port_capsules(net.W, net.convs, router, layout="component", axes="J I Di D")
+    assert_close(ported(x).capsules, net(x), atol=1e-5, rtol=0)
 
 
 def test_check_refuses_a_wrong_layout_and_another_rule():

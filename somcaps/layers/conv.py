@@ -357,8 +357,13 @@ class ConvCapsuleLayer(CapsuleConv2d):
         kernel_size: Pair,
         stride: Pair = 1,
         padding: Pair = 0,
-        **options: Any,
+        *,
+        fused: bool = True,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        options: dict[str, Any] = {"fused": fused, "backend": backend, "device": device, "dtype": dtype}
         super().__init__(num_types, child_dim, routing, kernel_size, stride, padding, **options)
         self._configure(in_grid=in_grid)
         self.out_grid = self.grid_size(*self.in_grid)

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from somcaps._options import Option
 from somcaps.layers._grids import Pair, Taps, check_sizes, cut, describe
 from somcaps.layers.capsule import CapsuleLayer, is_plain
-from somcaps.layers.conv import CapsuleConvNd, geometry, route_windows
+from somcaps.layers.conv import CapsuleConvNd, VoteKind, geometry, route_windows
 from somcaps.layers.voting import VoteLayer, checked_weight
+from somcaps.ops.dispatch import Backend
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
 from somcaps.votes import FactoredVotes
@@ -62,8 +63,16 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
         padding: Pair = 0,
         output_padding: Pair = 0,
         dilation: Pair = 1,
-        **options: Any,
+        *,
+        votes: VoteKind | nn.Module = "reduced",
+        gain: float | None = None,
+        fused: bool = True,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        options: dict[str, Any] = {"votes": votes, "gain": gain, "fused": fused, "backend": backend}
+        options |= {"device": device, "dtype": dtype}
         super().__init__(num_types, child_dim, routing, kernel_size, stride, padding, dilation, **options)
         self._configure(output_padding=output_padding)
         if any(extra >= limit for extra, limit in zip(self.output_padding, self._choices(), strict=True)):

@@ -1,8 +1,19 @@
+"""Stacks are tested by training them. benchmarks/stacks.py does so for longer, on the full MNIST."""
+
+import functools
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
-from somcaps import CapsuleLayer, DynamicRouting, ReducedVotes, SharedVotes, squash
+import somcaps
+from benchmarks import stacks
+from benchmarks._training import accuracy
+from somcaps import CapsuleConv2d, ReducedVotes, SharedVotes, squash
+from somcaps.datasets import load
+from somcaps.models import ROUTERS
+from tests.contract.support import EXHAUSTIVE
 
 
 @pytest.mark.parametrize("kind", [ReducedVotes, SharedVotes])
@@ -16,6 +27,45 @@ def test_gain_scales_the_starting_matrices(kind):
         kind(5, 3, 2, 4, gain=0)
 
 
-def test_the_advised_gain_keeps_squashed_capsules_alive_through_a_stack():
-    layers = [CapsuleLayer(ReducedVotes(12, 8, 12, 8, gain=36), DynamicRouting(12, 8)) for _ in range(4)]
-    assert nn.Sequential(*layers)(squash(torch.randn(8, 12, 8))).scores.mean() > 0.5
+@functools.cache
+def digits():
+    """Return the bundled sample's digits from 0 to 3, on which a net is nearly trained in a second."""
+    data = load("mnist", Path(somcaps.__file__).parent / "datasets" / "mnist_sample")
+    return [(images[labels < 4], labels[labels < 4]) for images, labels in (data.train, data.test)]
+
+
+def trained(kind, router, stack):
+    """Return the accuracy, in percent, on the test digits."""
+    torch.manual_seed(0)
+    net = stacks.build(kind, stacks.ROUTERS[router], stack)
+    train, (images, labels) = digits()
+    steps, batch = (80, 64) if kind == "dense" else (60, 32)
+    stacks.train(net, *train, steps, batch, seed=0)
+    return accuracy(net, images / 255, labels)
+
+
+def test_every_router_that_can_be_hidden_is_stacked():
+    assert set(stacks.ROUTERS) == set(ROUTERS) - {"som"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "router"),
+    [("dense", router) for router in stacks.ROUTERS]
+    + [("conv", router) for router in (stacks.ROUTERS if EXHAUSTIVE else ["per-sample-som"])],
+)
+def test_eight_residual_layers_come_within_two_points_of_one(kind, router):
+    alone = trained(kind, router, "head alone")
+    assert alone > 90
+    assert trained(kind, router, "residual") > alone - 2
+
+
+def test_eight_plain_layers_do_not():
+    assert trained("dense", "dynamic", "plain") < 50
+
+
+@pytest.mark.parametrize("router", stacks.ROUTERS)
+@pytest.mark.parametrize("types", [4, 10])
+def test_lengths_neither_fade_nor_grow_through_five_plain_convolutions(router, types):
+    layers = [CapsuleConv2d(types, 8, stacks.ROUTERS[router](types, 8), 3, padding=1) for _ in range(5)]
+    capsules = nn.Sequential(*layers)(squash(0.4 * torch.randn(1, 5, 5, types, 8))).capsules
+    assert 0.01 < capsules.norm(dim=-1).mean() < 10
