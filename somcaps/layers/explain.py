@@ -33,12 +33,19 @@ class Explanation:
         lines = []
         for name, choices in self.layers.items():
             lines.append(name or "(the layer)")
-            for operation, backend, passed_over in choices:
-                kernels = library.current if backend == "cpp" else None
-                lines.append(
-                    f"  {operation}: {backend}" + (f" ({kernels.instruction_set})" if kernels else "")
+            for backend in dict.fromkeys(choice.backend for choice in choices):
+                taken = [choice for choice in choices if choice.backend == backend]
+                kernels = (
+                    f" ({library.current.instruction_set})" if backend == "cpp" and library.current else ""
                 )
-                lines += [f"    not {other}: {why}" for other, why in passed_over.items()]
+                lines.append(
+                    f"  {', '.join(dict.fromkeys(each.operation for each in taken))}: {backend}{kernels}"
+                )
+                # The first operation's reasons stand for those that follow from it.
+                reasons: dict[str, list[str]] = {}
+                for other, why in taken[0].passed_over.items():
+                    reasons.setdefault(why, []).append(other)
+                lines += [f"    not {' or '.join(others)}: {why}" for why, others in reasons.items()]
         return "\n".join(lines) or "no CapsuleLayer ran"
 
     __repr__ = __str__

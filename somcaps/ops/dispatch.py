@@ -21,6 +21,13 @@ _KERNELS = {
     "triton": ("soft_step", "normalized_sum"),
     "cpp": ("soft_step", "normalized_sum", "sum", "sum_alone", "compete", "resize"),
 }
+_APART = "a rule that takes similarities and sums apart, as hard winners do, and not as one soft_step"
+_MEANINGS = {
+    **dict.fromkeys(("similarity", "map_similarity", "weighted_sum", "pooled_sum"), _APART),
+    "compete": "the competition of SOMRouting's shared map",
+    "total_similarity": "scores that are one matrix product",
+    "tied_products": "tied votes, which are two small matrix products",
+}
 # These are one matrix product, or small. A back end that lacks them leaves them to PyTorch, even if forced.
 _MINOR = ("sum", "sum_alone", "total_similarity", "resize")
 # These do less work than forming the votes would, at any size.
@@ -78,7 +85,7 @@ def _obstacle(backend: str, operation: str, forced: bool, tensors: Sequence[Tens
     if backend == "cpp" and library.current is None:
         return library.missing
     if first is None or operation not in _KERNELS[backend]:
-        return f"it has no kernel for {operation}"
+        return f"it has no kernel for {_MEANINGS.get(operation, operation)}"
     if backend == "triton" and not forced:
         return "it runs only when asked for, since it has not been tried on a GPU"
     if modes.exporting() and (not forced or operation in _MINOR):
@@ -134,7 +141,7 @@ def choose(operation: str, request: str, tensors: Sequence[Tensor | None], forme
         if why and forced and backend in _KERNELS and operation not in _MINOR and not _empty(tensors):
             raise RuntimeError(
                 f"the back end {backend!r} was asked for, by backend= or {VARIABLE}, and cannot serve "
-                f"{operation}: {why}. With 'auto', the best that can is taken."
+                f"this layer: {why}. With 'auto', the best that can is taken."
             )
         if why is None:
             children, weight = tensors[:2]

@@ -18,6 +18,7 @@ from pathlib import Path
 SOURCES = Path(__file__).parent / "csrc"
 #: Why the last build here left a library out, for the dispatcher to repeat.
 NOTE = "build-note.txt"
+_REMEDY = "get GCC or Clang, and install somcaps again with --no-cache-dir"
 
 #: The flags of each instruction set. "baseline" is whatever the compiler assumes: SSE2 on x86, NEON on Arm.
 INSTRUCTION_SETS = {
@@ -54,7 +55,7 @@ def find_compiler() -> list[str]:
     for name in ("c++", "g++", "clang++"):
         if shutil.which(name):
             return [name]
-    raise BuildError("no C++ compiler was found (GCC or Clang, as c++, g++, clang++ or CXX)")
+    raise BuildError(f"no C++ compiler was found as c++, g++, clang++ or CXX; {_REMEDY}")
 
 
 def compile_kernels(out: Path, flags: Sequence[str], compiler: Sequence[str] | None = None) -> None:
@@ -74,7 +75,9 @@ def compile_kernels(out: Path, flags: Sequence[str], compiler: Sequence[str] | N
             )
         unfinished.replace(out)
     except OSError as error:
-        raise BuildError(f"{command[0]} could not be run: {error.strerror}") from error
+        raise BuildError(
+            f"the compiler {command[0]!r} could not be run ({error.strerror}); {_REMEDY}"
+        ) from error
     finally:
         unfinished.unlink(missing_ok=True)
 

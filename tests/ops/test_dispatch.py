@@ -35,7 +35,7 @@ def test_the_report_names_each_layer_its_back_end_and_the_reasons():
     assert lines[:2] == ["0", f"  soft_step: cpp ({library.current.instruction_set})"]
     assert lines[2].startswith("    not triton: it runs only when asked for")
     assert lines[3:5] == ["1", "  routing: reference"]
-    assert lines[-1] == "    not torch: fused=False forms the votes"
+    assert lines[5:] == ["    not triton or cpp or torch: fused=False forms the votes"]
 
 
 def test_asking_changes_nothing():

@@ -172,7 +172,7 @@ def test_auto_never_takes_it(run):
         ("DynamicRouting", {"fused": False}, "fused=False"),
         ("PerSampleSOMRouting", {"votes": "SharedVotes"}, "shared votes"),
         ("PerSampleSOMRouting", {"winners": "hard"}, "no kernel for"),
-        ("SOMRouting", {}, "no kernel for compete"),
+        ("SOMRouting", {}, "no kernel for the competition"),
         ("EMRouting", {}, "the votes themselves"),
     ],
 )
