@@ -83,6 +83,7 @@ OTHERS: dict[str, Head] = {
     "dynamic, 2 iterations": capsules(DynamicRouting, iterations=2),
     "k-means": capsules(ROUTERS["kmeans"]),
     "EM": capsules(ROUTERS["em"]),
+    "EM, not tempered": capsules(ROUTERS["em"], tempered=False),
     "self-attention": capsules(ROUTERS["self-attention"]),
     "von Mises-Fisher": capsules(ROUTERS["vmf"]),
 }
