@@ -116,7 +116,8 @@ def margin_loss(
         mix = torch.where(present.sum(-1, keepdim=True) > 0, present, 1.0)
         weights = (mix * weight).sum(-1) / mix.sum(-1)
         counts = weights if counts is None else counts * weights
-    missed, false = (positive - scores).relu().square(), (scores - negative).relu().square()
+    # Not `positive - scores`, for which a compiled graph would fix the margin's value.
+    missed, false = (scores - positive).neg().relu().square(), (scores - negative).relu().square()
     losses = (present * missed + absent_weight * (1 - present) * false).sum(-1)
     if counts is None:
         return _reduce(losses, reduction)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from somcaps import MarginLoss, ReconstructionLoss, Routed, SOMRouting
@@ -25,6 +26,17 @@ def test_margin_loss_equals_the_formula(target, options):
     assert_close(torch.autograd.grad(found, scores), torch.autograd.grad(expected.mean(), scores))
     assert_close(margin_loss(Routed(scores, None), target, reduction="sum", **options), expected.sum())
     assert_close(MarginLoss(reduction="none", **options)(scores, target), expected)
+
+
+def test_margins_follow_a_schedule_without_recompiling():
+    loss, counter = MarginLoss(), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(loss, backend=counter, fullgraph=True)
+    scores, target = torch.rand(4, 3), torch.arange(4) % 3
+    for step in range(4):
+        loss.positive, loss.negative, loss.absent_weight = 0.9 - step / 50, 0.1 + step / 50, 0.5 + step / 50
+        assert_close(compiled(scores, target), loss(scores, target))
+    torch.compiler.reset()
+    assert counter.frame_count <= 2
 
 
 def test_margin_loss_takes_the_shared_map():
