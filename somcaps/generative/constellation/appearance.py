@@ -70,6 +70,29 @@ class PartAppearance(nn.Module):
         return f"sizes={self.sizes}, features={self.loadings.shape[1]}, latents={self.loadings.shape[2]}"
 
 
+class Traits(NamedTuple):
+    """The buffers of a `PartAppearance`, for any row of N parts."""
+
+    means: Tensor  # (N, D)
+    loadings: Tensor  # (N, D, Q)
+    noise: Tensor  # (D,)
+
+    def select(self, parts: Tensor | slice) -> "Traits":
+        """Keep, or repeat, these parts."""
+        return Traits(self.means[parts], self.loadings[parts], self.noise)
+
+    def explain(self, features: Tensor, seen: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        """Return the latents ``(B, K, Q)`` and log density ``(B,)`` of ``features`` ``(B, N, D)``, one a part."""
+        looks = Looks.paired(self, features[:, None])
+        latents, _, density = looks.posterior(seen[:, None].to(features), layout)
+        return latents, density
+
+    def stray(self, features: Tensor) -> Tensor:
+        """Return the log density of ``features`` ``(M, D)`` as clutter."""
+        chunks = features[None].split(2**22 // self.means.numel() + 1, dim=1)
+        return torch.cat([Looks.of(self, chunk).stray[0] for chunk in chunks])
+
+
 class Looks(NamedTuple):
     """All that inference needs to know of the observed features, for Q latents."""
 
@@ -79,15 +102,20 @@ class Looks(NamedTuple):
     stray: Tensor  # (B, M), log density of point m as clutter
 
     @classmethod
-    def of(cls, appearance: PartAppearance, features: Tensor) -> "Looks":
-        """Summarise ``features`` ``(B, M, D)``."""
+    def paired(cls, appearance: PartAppearance | Traits, features: Tensor) -> "Looks":
+        """Summarise ``features`` ``(B, M, N or 1, D)``, but for ``stray``."""
         noise, means = appearance.noise.to(features), appearance.means.to(features)
         loadings = appearance.loadings.to(features) / noise[:, None]
-        offsets = (features[:, :, None] - means) / noise
+        offsets = (features - means) / noise
         base = -offsets.square().sum(-1) / 2 - (noise * math.sqrt(2 * math.pi)).log().sum()
-        looks = cls(base, torch.einsum("bmnd,ndq->bmnq", offsets, loadings), loadings.mT @ loadings, base)
+        return cls(base, torch.einsum("bmnd,ndq->bmnq", offsets, loadings), loadings.mT @ loadings, base)
+
+    @classmethod
+    def of(cls, appearance: PartAppearance | Traits, features: Tensor) -> "Looks":
+        """Summarise ``features`` ``(B, M, D)``."""
+        looks = cls.paired(appearance, features[:, :, None])
         # Clutter looks like any one part, so features decide between parts and never invent an object.
-        return looks._replace(stray=looks.alone().logsumexp(-1) - math.log(len(means)))
+        return looks._replace(stray=looks.alone().logsumexp(-1) - math.log(len(appearance.means)))
 
     def select(self, scenes: Tensor) -> "Looks":
         """Keep, or repeat, these scenes."""

@@ -1,62 +1,49 @@
-"""Users' scenes, checked and brought into the model's units one scene at a time.
+"""Scenes in the model's units, each scaled by itself.
 
 Scenes with equally many points are handled together, without their masked slots. So no algorithm sees
 padding, and nothing that one scene holds can reach another.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from somcaps._checks import check_mask, check_shape
-from somcaps.generative.constellation.templates import abs2, to_complex
+from somcaps.generative._exact import able_device
+from somcaps.generative.constellation.inputs import Scenes
+from somcaps.generative.constellation.neighbours import NEIGHBOURS, Field
+from somcaps.generative.constellation.surprise import Ground
 
 # The paper's precisions suit points about this far apart.
 SPACING = 0.2
-# The search takes time in proportion to the cube of this.
-MAX_POINTS = 512
+# A scene that reaches farther than this, in the model's units, is too wide for single precision.
+WIDE = 100.0
+# One or two points that lie this many times farther out than the rest belong to no tidy scene.
+FAR = 30.0
 # About how many elements go in the largest temporary tensor.
 BUDGET = 2**23
 
 
+class Units(NamedTuple):
+    """For each of B scenes, a point of `Scenes` is ``centre + unit * point`` of a `Frame`."""
+
+    centre: np.ndarray  # (B, 1), complex
+    unit: np.ndarray  # (B, 1)
+    reach: np.ndarray  # (B,), the largest coordinate in the frame
+
+
 class Frame(NamedTuple):
-    """Scenes with M points each, where a user's point is ``centre + unit * point``."""
+    """Scenes with M points each, in the model's units."""
 
-    scenes: Tensor  # (B, 1), rows of the user's batch
-    slots: Tensor  # (B, M), columns of the user's batch
+    scenes: np.ndarray  # (B, 1), rows of the user's batch
+    slots: np.ndarray  # (B, M), columns of the user's batch
     points: Tensor  # (B, M), complex
-    centre: Tensor  # (B, 1), complex
-    unit: Tensor  # (B, 1)
+    features: Tensor | None  # (B, M, D)
 
 
-def check_observed(name: str, values: Tensor, mask: Tensor) -> Tensor:
-    """Return ``values`` ``(B, M, any)`` in at least single precision, if finite wherever ``mask`` is set."""
-    if values.is_complex() or values.dtype == torch.bool:
-        raise TypeError(f"{name} must hold real numbers, got {values.dtype}")
-    if values.device != mask.device:
-        raise ValueError(f"{name} must be on the same device as mask, {mask.device}, got {values.device}")
-    bad = (mask & ~values.isfinite().all(-1)).nonzero()
-    if len(bad):
-        scene, slot = bad[0].tolist()
-        raise ValueError(
-            f"{name} must be finite, got {values[scene, slot].tolist()} at {name}[{scene}, {slot}]; "
-            "set mask to False there to leave that point out"
-        )
-    return values.detach().to(torch.promote_types(values.dtype, torch.float32))
-
-
-def check_scenes(points: Any, mask: Any) -> tuple[Tensor, Tensor]:
-    """Return floating-point ``points`` ``(B, M, 2)`` and their ``mask`` ``(B, M)``."""
-    check_shape("points", points, ("batch", "points", 2), "; for one scene pass points[None]")
-    if mask is None:
-        mask = torch.ones(points.shape[:2], dtype=torch.bool, device=points.device)
-    points = check_observed("points", points, check_mask(mask, points.shape[:2]))
-    return points, mask
-
-
-def check_count(mask: Tensor, limit: int, reason: str) -> None:
+def check_count(mask: np.ndarray, limit: int, reason: str) -> None:
     """Refuse any scene with more than ``limit`` points."""
     counts = mask.sum(1)
     if (counts > limit).any():
@@ -66,28 +53,82 @@ def check_count(mask: Tensor, limit: int, reason: str) -> None:
         )
 
 
-def frames(points: Tensor, mask: Tensor, sizes: Sequence[int]) -> Iterator[Frame]:
-    """Yield every scene of two points or more, in groups of equal size that fit in memory."""
-    check_count(mask, MAX_POINTS, "the search takes cubic time, so cut the scene into tiles")
-    counts = mask.sum(1)
-    for count in counts[counts > 1].unique().tolist():
-        group = (counts == count).nonzero()
-        elements = 6 * count * (count * max(sizes) * max(count, *sizes) + sum(sizes))
-        for scenes in group.split(max(1, BUDGET // elements)):
-            slots = mask[scenes[:, 0]].nonzero()[:, 1].view(-1, count)
-            xy = points[scenes, slots]
-            # Halving first, and dividing by the reach before squaring, keeps any finite input finite.
-            centre = xy.amin(1, keepdim=True) / 2 + xy.amax(1, keepdim=True) / 2
-            reach = (xy - centre).abs().amax((1, 2), keepdim=True)
-            reach = reach.masked_fill(reach == 0, 1)
-            boxed = to_complex((xy - centre) / reach)
-            zoom = SPACING / _spacing(boxed)
-            yield Frame(scenes, slots, boxed * zoom, to_complex(centre), reach[:, 0] / zoom)
+def without_far(points: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return ``mask`` less the one or two points, if any, that are far from the rest of their scene."""
+    if mask.shape[1] < 4:
+        return mask
+    distance = np.where(mask, np.abs(points), np.inf)
+    rest = np.take_along_axis(np.sort(distance, 1), np.maximum(mask.sum(1, keepdims=True) - 3, 2), 1)
+    return mask & ((distance <= FAR * rest) | (rest == 0))
 
 
-def _spacing(points: Tensor) -> Tensor:
-    """Return the median distance to a point's second neighbour, which strays and duplicates barely move."""
-    gaps = abs2(points[:, :, None] - points[:, None]).sqrt()
-    gaps = gaps.masked_fill(gaps < 1e-6, torch.inf)
-    second = gaps.topk(2, largest=False).values[..., 1]
-    return second.sort(1).values[:, (points.shape[1] - 1) // 2, None].nan_to_num(posinf=1.0)
+def groups(mask: np.ndarray, sizes: Sequence[int] = ()) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the rows ``(B, 1)`` and slots ``(B, M)`` of scenes of two points or more, equal sizes together.
+
+    A group is small enough to hold its pairs of points in memory, and to be searched for objects of ``sizes``.
+    """
+    counts, widest = mask.sum(1), max(sizes, default=0)
+    for count in np.unique(counts[counts > 1]).tolist():
+        group = np.flatnonzero(counts == count)
+        step = max(1, BUDGET // (6 * count * (count * max(1, widest * max(count, widest)) + sum(sizes))))
+        for start in range(0, len(group), step):
+            rows = group[start : start + step]
+            yield rows[:, None], np.nonzero(mask[rows])[1].reshape(-1, count)
+
+
+def nearest_gaps(points: np.ndarray) -> np.ndarray:
+    """Return the distances from ``points`` ``(B, M)`` to their nearest neighbours, in rising order."""
+    if points.shape[1] <= 2 * NEIGHBOURS:
+        return np.sort(np.abs(points[:, :, None] - points[:, None]), 2)[..., 1 : NEIGHBOURS + 1]
+    gaps = np.full((*points.shape, NEIGHBOURS), np.inf)
+    for scene, field in zip(gaps, map(Field, points), strict=True):
+        scene[:, : field.gaps.shape[1]] = field.gaps[field.index]
+    return gaps
+
+
+def ground_of(scenes: Scenes, rows: np.ndarray, slots: np.ndarray) -> Ground:
+    """Return one of `groups` as the ground against which its objects are weighed."""
+    points = scenes.points[rows, slots]
+    return Ground(points, nearest_gaps(points), scenes.grain[rows, slots])
+
+
+def units(points: np.ndarray, mask: np.ndarray) -> Units:
+    """Centre each scene, and scale its median distance to a second neighbour, which strays barely move."""
+    centre, unit, reach = np.zeros((len(mask), 1), complex), np.ones((len(mask), 1)), np.zeros(len(mask))
+    for rows, slots in groups(mask):
+        own, row = points[rows, slots], rows[:, 0]
+        xy = own.view(np.float64).reshape(*own.shape, 2)
+        low, high = xy.min(1), xy.max(1)
+        extent = (high - low).max(1) / 2
+        # Of a large scene, the points nearest the middle tell the spacing well enough.
+        if own.shape[1] > 512:
+            own = np.take_along_axis(own, np.argpartition(np.abs(own), 511)[:, :512], 1)
+        gaps = nearest_gaps(own)
+        beyond = (gaps == 0).sum(2, keepdims=True) + 1
+        second = np.take_along_axis(gaps, np.minimum(beyond, gaps.shape[2] - 1), 2)
+        second = np.where(beyond < gaps.shape[2], second, np.inf)[..., 0]
+        spacing = np.sort(second, 1)[:, (own.shape[1] - 1) // 2]
+        spacing = np.where(spacing < np.inf, spacing, np.where(extent > 0, extent, 1))
+        centre[row], unit[row, 0] = ((low + high) / 2).view(complex), spacing / SPACING
+        reach[row] = extent / unit[row, 0]
+    return Units(centre, unit, reach)
+
+
+def units_of_used(points: np.ndarray, used: np.ndarray, scale: Units) -> Units:
+    """Return ``scale``, but for wide scenes, where only the ``used`` points count."""
+    wide = (scale.reach > WIDE) | (np.abs(points - scale.centre) * used > 2 * WIDE * scale.unit).any(1)
+    if not wide.any():
+        return scale
+    centre, unit, reach = units(points, used & wide[:, None])
+    rows = wide[:, None]
+    return Units(np.where(rows, centre, scale.centre), np.where(rows, unit, scale.unit), np.where(wide, reach, scale.reach))
+
+
+def frames(scenes: Scenes, mask: np.ndarray, scale: Units, sizes: Sequence[int]) -> Iterator[Frame]:
+    """Yield the points under ``mask`` as tensors, in `groups`."""
+    device, dtype = able_device(scenes.device), scenes.dtype
+    for rows, slots in groups(mask, sizes):
+        points = (scenes.points[rows, slots] - scale.centre[rows[:, 0]]) / scale.unit[rows[:, 0]]
+        features = None if scenes.features is None else torch.from_numpy(scenes.features[rows, slots])
+        moved = torch.from_numpy(points).to(device, torch.promote_types(dtype, torch.complex64))
+        yield Frame(rows, slots, moved, None if features is None else features.to(device, dtype))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from somcaps.generative.constellation.frames import frames
+from somcaps.generative.constellation.frames import frames, units, without_far
+from somcaps.generative.constellation.inputs import Scenes
 from somcaps.generative.constellation.poses import Poses
 from somcaps.generative.constellation.search import search
 from somcaps.generative.constellation.templates import Layout, abs2, normalise, to_complex
@@ -16,8 +17,7 @@ CONVERGED = 1e-3
 
 
 def learn(
-    points: Tensor,
-    mask: Tensor,
+    given: Scenes,
     sizes: Sequence[int],
     copies: Sequence[int],
     restarts: int,
@@ -27,7 +27,9 @@ def learn(
 ) -> list[Tensor]:
     """Run EM from several starts and return the best templates, each repeated ``copies`` times."""
     shapes = [shape for shape, count in enumerate(copies) for _ in range(count)]
-    scenes = [frame.points for frame in frames(points, mask, [sizes[shape] for shape in shapes])]
+    mask = without_far(given.points, given.mask)
+    groups = frames(given, mask, units(given.points, mask), [sizes[shape] for shape in shapes])
+    scenes = [frame.points for frame in groups]
     generator = torch.Generator().manual_seed(seed)
     runs = []
     for _ in range(restarts):
@@ -40,7 +42,7 @@ def learn(
                 break
         runs.append((odds, templates))
     best = max(runs, key=lambda run: run[0])[1]
-    return [torch.view_as_real(best[shape]) for shape in shapes]
+    return [torch.view_as_real(best[shape]).to(given.device) for shape in shapes]
 
 
 def em_step(

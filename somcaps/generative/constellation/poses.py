@@ -28,6 +28,11 @@ class Poses(NamedTuple):
         target = precision * torch.complex(
             *((resp * x[..., None]).sum(1) for x in (points.real, points.imag))
         )
+        return cls.from_sums(weight, target, layout)
+
+    @classmethod
+    def from_sums(cls, weight: Tensor, target: Tensor, layout: Layout) -> "Poses":
+        """Condition it on each part's summed precision, and its points weighted by that; both ``(B, N)``."""
         mass = 1 + layout.per_object(weight)
         pivot = layout.per_object(weight * layout.parts) / mass
         arms = layout.parts - pivot[:, layout.owner]
@@ -37,9 +42,13 @@ class Poses(NamedTuple):
 
     def errors(self, points: Tensor, layout: Layout) -> Tensor:
         """Return the expected squared distance from each point to each part, ``(B, M, N)``."""
+        places = layout.place(self.shift, self.turn)
+        return abs2(points[..., None] - places[:, None]) + self.spread(layout)[:, None]
+
+    def spread(self, layout: Layout) -> Tensor:
+        """Return the variance of each part's place, ``(B, N)``."""
         arms = layout.parts - self.pivot[:, layout.owner]
-        spread = self.shift_variance[:, layout.owner] + self.turn_variance[:, layout.owner] * abs2(arms)
-        return abs2(points[..., None] - layout.place(self.shift, self.turn)[:, None]) + spread[:, None]
+        return self.shift_variance[:, layout.owner] + self.turn_variance[:, layout.owner] * abs2(arms)
 
     def divergence(self) -> Tensor:
         """Return the Kullback-Leibler divergence from the prior, summed over objects, ``(B,)``."""

@@ -1,8 +1,9 @@
 """Candidate objects: two points matched to two parts fix a pose, and the other parts look for points."""
 
 from collections import Counter
+from functools import lru_cache
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,19 @@ from somcaps.generative.constellation.templates import abs2
 # Weighs distance against appearance when a part picks its point.
 TYPICAL_NOISE = 0.3
 MAX_ANCHORS = 6
+# An object gains nothing more by being smaller once this many fit in the scene's area for each point.
+# Otherwise any few points of a tight clump would beat a real object.
+MAX_ROOM = 50
+
+
+class Limits(NamedTuple):
+    """What the user admits as an object."""
+
+    radius: Tensor | None = None  # (B, 2), the smallest and the largest
+    parts: int = 3
+
+
+ANY = Limits()
 
 
 class Candidates(NamedTuple):
@@ -65,7 +79,11 @@ def anchor_orders(template: Tensor) -> Tensor:
 
     Distant pairs fix a pose best. The pairs are spread over the parts, since any part may be missing.
     """
-    parts = template.tolist()
+    return torch.tensor(_anchor_orders(tuple(template.tolist())), device=template.device)
+
+
+@lru_cache(maxsize=4096)
+def _anchor_orders(parts: tuple[complex, ...]) -> list[list[int]]:
     length = {(i, j): round(abs(parts[i] - parts[j]), 4) for i, j in combinations(range(len(parts)), 2)}
     pairs = [pair for pair in length if length[pair] > 0]
     uses: Counter[int] = Counter()
@@ -75,11 +93,11 @@ def anchor_orders(template: Tensor) -> Tensor:
         pairs.remove(pair)
         uses.update(pair)
         orders.append([*pair, *(n for n in range(len(parts)) if n not in pair)])
-    return torch.tensor(orders, device=template.device)
+    return orders
 
 
 def propose(
-    points: Tensor, template: Tensor, affinity: Tensor | None, tolerance: float, count: int
+    points: Tensor, template: Tensor, affinity: Tensor | None, tolerance: float, count: int, limits: Limits = ANY
 ) -> Candidates:
     """Try every ordered pair of points on every anchor pair, and keep the best ``count`` candidates.
 
@@ -89,12 +107,13 @@ def propose(
         affinity: What appearance adds to the log odds of each match, shape ``(B, M, parts)``.
         tolerance: The farthest a point may be from its part, in object radii.
         count: Candidates to keep.
+        limits: What else a candidate must meet.
     """
     num_points, orders = points.shape[1], anchor_orders(template)
     pairs = (~torch.eye(num_points, dtype=torch.bool, device=points.device)).nonzero()
     found = []
     for chunk in pairs.split(max(1, BUDGET // (orders.numel() * max(num_points, len(template))))):
-        found.append(_complete(points, template, affinity, tolerance, orders, chunk, count))
+        found.append(_complete(points, template, affinity, tolerance, orders, chunk, count, limits))
     return found[0] if len(found) == 1 else Candidates.join(found).best(count)
 
 
@@ -106,6 +125,7 @@ def _complete(
     orders: Tensor,
     pairs: Tensor,
     count: int,
+    limits: Limits,
 ) -> Candidates:
     """Grow each pair into candidates. Tensors have axes (scene, anchor, pair, part)."""
     (batch, num_points), size = points.shape, len(template)
@@ -130,16 +150,20 @@ def _complete(
 
     offsets = (points[scenes, nearest] - predicted.gather(-1, rank)) * turn.reciprocal()
     shortest = min(2, size - 1)
-    number, scatter, stretch, error = _refit(template[part], offsets, seen, shortest)
+    number, scatter, stretch, error = refit(template[part], offsets, seen, shortest)
     turn = turn * stretch
     area = 4 * torch.view_as_real(points).square().amax((1, 2))[:, None, None, None]
-    gain = object_gain(number, size, scatter, area / abs2(turn))
+    scale2 = abs2(turn)
+    gain = object_gain(number, size, scatter, (area / scale2).clamp_max(MAX_ROOM * num_points))
     # Leave no tie to rounding: prefer a symmetric template's least rotation, and a duplicate's first copy.
     repeats = (points[:, :, None] == points[:, None]).tril(-1).sum(-1)[scenes, nearest]
-    gain = gain + 0.01 * (turn.real * abs2(turn).rsqrt() - (repeats * seen).cumsum(-1)[..., shortest:])
+    gain = gain + 0.01 * (turn.real * scale2.rsqrt() - (repeats * seen).cumsum(-1)[..., shortest:])
     if affinity is not None:
         gain = gain + (affinity[scenes, nearest, part] * seen).cumsum(-1)[..., shortest:]
-    valid = seen[..., shortest:] & (number > shortest) & gain.isfinite() & error.isfinite()
+    valid = seen[..., shortest:] & (number >= min(limits.parts, size)) & (gain + error).isfinite()
+    if limits.radius is not None:
+        low, high = limits.radius.square().T[..., None, None, None]
+        valid &= (scale2 >= low) & (scale2 <= high)
     key = (hash_keys(num_points, points.device)[nearest] * seen).cumsum(-1)[..., shortest:]
     gain, error = gain.masked_fill(~valid, -torch.inf), error.masked_fill(~valid, 1)
     gain, error, spare, key = (x.flatten(1) for x in (gain, error, (number - 2).clamp_min(0), key))
@@ -178,25 +202,25 @@ def _match(
     return cost, nearest
 
 
-def _refit(
-    parts: Tensor, offsets: Tensor, seen: Tensor, shortest: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def refit(
+    parts: Any, offsets: Any, seen: Any, shortest: int
+) -> tuple[Any, Any, Any, Any]:
     """Fit a pose by least squares to every prefix of the matches, from the ``shortest`` index on.
 
     ``offsets`` are residuals of the two-point pose in the template's own frame. Being small, they lose no
-    precision in running sums.
+    precision in running sums. Tensors and NumPy arrays both serve.
 
     Returns:
         Points used, their parts' scatter, the factor on the two-point turn, and the relative squared error.
     """
 
-    def total(values: Tensor) -> Tensor:
+    def total(values: Any) -> Any:
         return (values * seen).cumsum(-1)[..., shortest:]
 
-    number = total(torch.ones_like(parts.real))
-    part_sum, offset_sum, share = total(parts), total(offsets), number.reciprocal()
+    number = total(parts.real * 0 + 1)
+    part_sum, offset_sum, share = total(parts), total(offsets), 1 / number
     scatter = total(abs2(parts)) - abs2(part_sum) * share
     moment = total(parts.conj() * offsets) - part_sum.conj() * offset_sum * share
     error = total(abs2(offsets)) - abs2(offset_sum) * share - abs2(moment) / scatter
-    stretch = 1 + moment * scatter.reciprocal()
-    return number, scatter, stretch, error.clamp_min(0) / abs2(stretch)
+    stretch = 1 + moment * (1 / scatter)
+    return number, scatter, stretch, error.clip(min=0) / abs2(stretch)

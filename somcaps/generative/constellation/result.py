@@ -1,35 +1,13 @@
-"""What inference returns, read off the responsibilities and put back in the user's units."""
+"""What inference returns."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from somcaps.generative.constellation.frames import Frame
-from somcaps.generative.constellation.poses import Poses
-from somcaps.generative.constellation.templates import Layout, abs2
-from somcaps.generative.constellation.variational import LAST_PRECISION, Problem
 
-# So precise that the prior, which is centred on the scene, does not move the reported poses.
-EXACT = 1e10
-
-
-class ConstellationResult(NamedTuple):
-    """An explanation of B scenes of M points by K objects with N parts in all.
-
-    Attributes:
-        objects: ``(B, M)``, each point's object; -1 where it is masked or unexplained.
-        unexplained: ``(B, M)``, True where a point is present but belongs to no object.
-        responsibilities: ``(B, M, N)``, the probability that a point is a part, with the parts in the order
-            of the templates. A row sums to 1, or to 0 where ``objects`` is -1.
-        poses: ``(B, K, 4)``, ``(x, y, r cos(angle), -r sin(angle))`` in the units of the points: an object's
-            centre, root-mean-square radius and rotation from the x axis towards the y axis. Zero if absent.
-        parts: ``(B, N, 2)``, where the poses put every part, seen or not. Zero if the object is absent.
-        presence: ``(B, K)``, the share of an object's parts that were seen; 0 if it is absent.
-        elbo: ``(B,)``, the evidence lower bound of the points that the method took in, in the model's units.
-        latents: ``(B, K, Q)``, the posterior mean of the appearance latents; None without features.
-    """
-
+class _Fields(NamedTuple):
     objects: Tensor
     unexplained: Tensor
     responsibilities: Tensor
@@ -40,60 +18,92 @@ class ConstellationResult(NamedTuple):
     latents: Tensor | None
 
 
-def blank_result(points: Tensor, mask: Tensor, layout: Layout, latents: int | None) -> ConstellationResult:
-    """Return the result in which nothing is explained."""
-    batch, num_objects, num_parts = len(points), len(layout.spans), len(layout.parts)
-    return ConstellationResult(
-        objects=torch.full_like(mask, -1, dtype=torch.long),
-        unexplained=mask.clone(),
-        responsibilities=points.new_zeros(*mask.shape, num_parts),
-        poses=points.new_zeros(batch, num_objects, 4),
-        parts=points.new_zeros(batch, num_parts, 2),
-        presence=points.new_zeros(batch, num_objects),
-        elbo=points.new_zeros(batch),
-        latents=None if latents is None else points.new_zeros(batch, num_objects, latents),
-    )
+class ConstellationResult(_Fields):
+    """An explanation of B scenes of M points by K objects with N parts in all.
 
+    A scene given without a batch axis gets none here. As a tuple, the result is its first eight attributes.
+    The others are read by name, and are None in a result that was rebuilt from those eight.
 
-def record(
-    result: ConstellationResult, frame: Frame, problem: Problem, resp: Tensor, tolerance: float | None
-) -> None:
-    """Write the scenes of ``frame`` into ``result``. ``tolerance`` is None if the search has applied it."""
-    layout, rows = problem.layout, frame.scenes[:, 0]
-    result.elbo[rows] = problem.elbo(resp)
-    resp = resp[:, :-1]
-    if tolerance is not None:
-        resp = _drop_unsupported(resp, frame.points, layout, tolerance)
-    explained = resp.any(-1)
-    presence = layout.per_object(resp.sum(1).clamp_max(1)) / layout.sizes
-    poses = Poses.given(resp, frame.points, layout, EXACT)
-    shift, turn = (frame.centre + frame.unit * poses.shift) * (presence > 0), frame.unit * poses.turn
-
-    result.objects[frame.scenes, frame.slots] = layout.per_object(resp).argmax(-1).masked_fill(~explained, -1)
-    result.unexplained[frame.scenes, frame.slots] = ~explained
-    result.responsibilities[frame.scenes, frame.slots] = resp
-    result.poses[rows] = torch.stack([shift.real, shift.imag, turn.real, -turn.imag], dim=-1)
-    result.parts[rows] = torch.view_as_real(layout.place(shift, turn))
-    result.presence[rows] = presence
-    if result.latents is not None and problem.looks is not None:
-        result.latents[rows] = problem.looks.posterior(resp, layout)[0]
-
-
-def _drop_unsupported(resp: Tensor, points: Tensor, layout: Layout, tolerance: float) -> Tensor:
-    """Take out points that are far from their part, and objects with too few parts to be more than chance.
-
-    The variational methods have no notion of clutter: they give every point to some object.
+    Attributes:
+        objects: ``(B, M)``, each point's object; -1 where it is masked or unexplained.
+        unexplained: ``(B, M)``, True where a point is present but belongs to no object.
+        responsibilities: ``(B, M, N)``, the probability that a point is a part, with the parts in the order
+            of the templates. A row sums to 1, or to 0 where ``objects`` is -1. After RANSAC it is built from
+            ``matches`` when it is first read.
+        poses: ``(B, K, 4)``, ``(x, y, r cos(angle), -r sin(angle))`` in the units of the points: an object's
+            centre, root-mean-square radius and rotation from the x axis towards the y axis. Zero if absent.
+        parts: ``(B, N, 2)``, where the poses put every part, seen or not. Zero if the object is absent.
+        presence: ``(B, K)``, the share of an object's parts that were seen; 0 if it is absent.
+        elbo: ``(B,)``, the evidence lower bound of the points that the method took in, in the model's units.
+        latents: ``(B, K, Q)``, the posterior mean of the appearance latents; None without features.
+        matches: ``(B, M)``, each point's part, counted through all N; -1 where ``objects`` is.
+        errors: ``(B, K)``, the root-mean-square distance from an object's points to its parts, in the units
+            of the points. Zero if absent.
+        surprise: ``(B, K)``. Clutter of the same local density gives an object with a surprise of ``s`` or
+            more in at most one scene of ``10 ** s``. Minus infinity if absent.
+        mirrored: ``(B, K)``, True where the template's y axis was reversed before it was posed.
+        template_ids: ``(K,)``, each object's place in the list of templates that the model was given.
+        sizes: Each object's number of parts, by which ``parts`` splits.
     """
-    poses = Poses.given(resp, points, layout, LAST_PRECISION)
-    objects = layout.per_object(resp).argmax(-1, keepdim=True)
-    part = resp.masked_fill(layout.owner != objects, -1).argmax(-1)
-    gaps = abs2(points - layout.place(poses.shift, poses.turn).gather(1, part))
-    near = resp.any(-1) & (gaps <= tolerance**2 * abs2(poses.turn).gather(1, objects[..., 0]))
-    filled = torch.zeros_like(resp[:, 0]).scatter_add_(1, part, near.to(resp)).clamp_max(1)
-    # Shrunk to a dot, any template fits a heap of duplicates.
-    present = (layout.per_object(filled) >= layout.sizes.clamp_max(3)) & (
-        abs2(poses.turn) > poses.turn_variance
-    )
-    kept = near & present.gather(1, objects[..., 0])
-    resp = resp * (kept[..., None] & present[:, None, layout.owner])
-    return resp / resp.sum(-1, keepdim=True).clamp_min(1e-30)
+
+    matches: Tensor = None  # type: ignore[assignment]
+    errors: Tensor = None  # type: ignore[assignment]
+    surprise: Tensor = None  # type: ignore[assignment]
+    mirrored: Tensor = None  # type: ignore[assignment]
+    template_ids: Tensor = None  # type: ignore[assignment]
+    sizes: tuple[int, ...] = None  # type: ignore[assignment]
+    _built: Tensor | None = None
+
+    @property
+    def responsibilities(self) -> Tensor:  # type: ignore[override]
+        stored = self._stored()[2]
+        if stored is not None or self.matches is None:
+            return stored
+        if self._built is None:
+            part = self.matches[..., None]
+            blank = self.poses.new_zeros(*self.matches.shape, self.parts.shape[-2])
+            self._built = blank.scatter_(-1, part.clamp_min(0), (part >= 0).to(blank))
+        return self._built
+
+    @property
+    def centres(self) -> Tensor:
+        """``(B, K, 2)``, the mean of each object's parts, seen or not."""
+        return self.poses[..., :2]
+
+    @property
+    def scales(self) -> Tensor:
+        """``(B, K)``, each object's root-mean-square radius, in the units of the points."""
+        return torch.hypot(self.poses[..., 2], self.poses[..., 3])
+
+    @property
+    def angles(self) -> Tensor:
+        """``(B, K)``, each template's turn from the x axis towards the y axis, in radians from -pi to pi."""
+        return torch.atan2(0 - self.poses[..., 3], self.poses[..., 2])
+
+    def _stored(self) -> tuple[Any, ...]:
+        return tuple(tuple.__iter__(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, name) for name in self._fields)
+
+    def __getitem__(self, index: Any) -> Any:
+        names = self._fields[index]
+        return getattr(self, names) if isinstance(names, str) else tuple(getattr(self, n) for n in names)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self._stored()
+
+    def __repr__(self) -> str:
+        names = [name for name in self._fields if name != "responsibilities"] + ["errors", "surprise"]
+        return f"ConstellationResult({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+
+def _replace(self: ConstellationResult, /, **changes: Any) -> ConstellationResult:
+    """Return a copy with other values for some of the eight fields. The other attributes are kept."""
+    new = type(self)(*_Fields(*self._stored())._replace(**changes))
+    vars(new).update(vars(self))
+    return new
+
+
+ConstellationResult._replace = _replace  # type: ignore[method-assign, assignment]
+torch.serialization.add_safe_globals([ConstellationResult])

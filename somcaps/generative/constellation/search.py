@@ -1,43 +1,65 @@
 """RANSAC's second half: choose candidates that share no point, by a beam search."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from somcaps.generative.constellation.appearance import Looks
-from somcaps.generative.constellation.proposals import Candidates, best_distinct, hash_keys, propose
+from somcaps.generative.constellation.proposals import ANY, Candidates, Limits, best_distinct, hash_keys, propose
 from somcaps.generative.constellation.scoring import clutter, evidence, promise
+from somcaps.generative.constellation.shapes import Query, list_shapes
 from somcaps.generative.constellation.templates import Layout
 
 BEAM = 32
 CANDIDATES_PER_POINT = 8
 
 
+class Choice(NamedTuple):
+    """H candidates in each scene, and which of them explain it."""
+
+    points: Tensor  # (B, H, parts), the point at each part, or -1
+    shape: Tensor  # (B, H)
+    chosen: Tensor  # (B, H)
+    odds: Tensor  # (B,), the explanation's log odds against pure clutter
+
+
 def search(points: Tensor, layout: Layout, looks: Looks | None, tolerance: float) -> tuple[Tensor, Tensor]:
-    """Explain ``points`` ``(B, M)`` by objects and clutter.
+    """Explain ``points`` ``(B, M)`` by the objects of ``layout`` and clutter.
 
     Returns:
         Responsibilities ``(B, M, N)`` of zeros and ones, and their log odds against pure clutter ``(B,)``.
     """
+    supply: list[float] = [len(objects) for objects in layout.kinds]
+    query = Query(list_shapes(layout, False, True), supply, tolerance, None, None, None)
+    choice = beam_search(points, query, looks, ANY)
+    resp = _assign(choice.points, choice.shape, choice.chosen, layout, points.shape[1])
+    return resp.to(choice.odds), choice.odds
+
+
+def beam_search(points: Tensor, query: Query, looks: Looks | None, limits: Limits) -> Choice:
+    """Return the best explanation found of ``points`` ``(B, M)``."""
     count = points.shape[1]
-    widest = max(span.stop - span.start for span in layout.spans)
     affinity = None if looks is None else looks.alone() - looks.stray[..., None]
     groups = []
-    for objects in layout.kinds:
-        span = layout.spans[objects[0]]
-        own = None if affinity is None else affinity[..., span]
-        found = propose(points, layout.parts[span], own, tolerance, CANDIDATES_PER_POINT * count)
-        gain = found.gain if looks is None else found.gain + looks.together(found.points, span)
-        padded = torch.nn.functional.pad(found.points, (0, widest - found.points.shape[-1]), value=-1)
-        groups.append(found._replace(points=padded, gain=gain))
+    for shape in query.shapes:
+        own = None if affinity is None else affinity[..., shape.span]
+        template = torch.from_numpy(shape.parts).to(points)
+        found = propose(points, template, own, query.tolerance, CANDIDATES_PER_POINT * count, limits)
+        gain = found.gain if looks is None else found.gain + looks.together(found.points, shape.span)
+        padded = torch.nn.functional.pad(found.points, (0, query.width - len(template)), value=-1)
+        # Where the parts seen fit both ways, the template is not mirrored.
+        groups.append(found._replace(points=padded, gain=gain - 0.05 if shape.mirrored else gain))
 
-    kind = torch.cat([torch.full_like(group.key, k) for k, group in enumerate(groups)], dim=1)
+    shapes = torch.cat([torch.full_like(group.key, k) for k, group in enumerate(groups)], dim=1)
     pool = Candidates.join(groups)
     score = promise(pool.gain, pool.error, pool.spare)
     keep = min(4 * CANDIDATES_PER_POINT * count, max(1, int(score.isfinite().sum(1).max())))
     index = score.sort(descending=True, stable=True).indices[:, :keep]
-    pool, kind = pool.take(index), kind.gather(1, index)
-    chosen, odds = _choose(pool, kind, [len(objects) for objects in layout.kinds], count)
-    return _assign(pool.points, kind, chosen, layout, count).to(odds), odds
+    pool, shapes = pool.take(index), shapes.gather(1, index)
+    kind = shapes.new_tensor([shape.kind for shape in query.shapes])[shapes]
+    supply = [int(min(copies, count // 2)) for copies in query.supply]
+    return Choice(pool.points, shapes, *_choose(pool, kind, supply, count))
 
 
 def _choose(pool: Candidates, kind: Tensor, supply: list[int], count: int) -> tuple[Tensor, Tensor]:
@@ -58,7 +80,7 @@ def _choose(pool: Candidates, kind: Tensor, supply: list[int], count: int) -> tu
     totals, key = terms.new_zeros(3, batch, 1), keys.new_zeros(batch, 1)
     all_clutter = clutter(members.new_tensor(count))
     best, best_odds = chosen[:, 0], members.new_zeros(batch)
-    for found in range(1, sum(supply) + 1):
+    for found in range(1, min(sum(supply), count // 2) + 1):
         exhausted = (chosen @ needs >= limits).to(needs)
         sums = totals[..., None] + terms[:, :, None]
         odds = evidence(*sums) + clutter(count - sums[2] - 2 * found) - all_clutter

@@ -1,7 +1,9 @@
 """Templates: checking, normalising, and which object owns which part."""
 
 from collections.abc import Sequence
-from typing import Any
+from copy import copy
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,10 +11,13 @@ from torch import Tensor
 
 from somcaps._checks import check_shape
 
+Array = TypeVar("Array", Tensor, np.ndarray)
 
-def abs2(z: Tensor) -> Tensor:
+
+def abs2(z: Array) -> Array:
     """Return the squared length of complex numbers, without the square root that ``abs`` pays for."""
-    return z.real.square() + z.imag.square()
+    real, imag = z.real, z.imag
+    return real * real + imag * imag
 
 
 def to_complex(xy: Tensor) -> Tensor:
@@ -76,7 +81,7 @@ class Layout:
         self.parts = parts
         self.sizes = torch.tensor(sizes, device=parts.device)
         self.owner = torch.repeat_interleave(self.sizes)
-        self.spans = [slice(sum(sizes[:k]), sum(sizes[: k + 1])) for k in range(len(sizes))]
+        self.spans = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
         traits = torch.view_as_real(parts).round(decimals=5)
         if looks is not None:
@@ -86,6 +91,12 @@ class Layout:
         for k, span in enumerate(self.spans):
             kinds.setdefault(tuple(rows[span]), []).append(k)
         self.kinds = list(kinds.values())
+
+    def with_parts(self, parts: Tensor) -> "Layout":
+        """Return this layout with other ``parts``: ``(N,)``, or ``(B, N)`` if some are mirrored in some scenes."""
+        layout = copy(self)
+        layout.parts, layout.sizes, layout.owner = parts, self.sizes.to(parts.device), self.owner.to(parts.device)
+        return layout
 
     def per_object(self, values: Tensor, dim: int = -1) -> Tensor:
         """Sum over each object's parts, so that axis ``dim`` goes from N to K."""

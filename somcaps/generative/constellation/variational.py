@@ -9,7 +9,7 @@ from torch import Tensor
 
 from somcaps.generative.constellation.appearance import Looks
 from somcaps.generative.constellation.poses import Poses
-from somcaps.generative.constellation.templates import Layout
+from somcaps.generative.constellation.templates import Layout, abs2
 
 FIRST_PRECISION = 500.0
 LAST_PRECISION = 1e4
@@ -35,11 +35,14 @@ class Problem:
     def select(self, scenes: Tensor) -> "Problem":
         """Keep, or repeat, these scenes."""
         looks = None if self.looks is None else self.looks.select(scenes)
-        return replace(self, points=self.points[scenes], used=self.used[scenes], looks=looks)
+        layout = self.layout
+        if layout.parts.dim() == 2:
+            layout = layout.with_parts(layout.parts[scenes])
+        return replace(self, points=self.points[scenes], used=self.used[scenes], layout=layout, looks=looks)
 
     def copies(self) -> Tensor:
         """Return how many of the paper's rows each row stands for, ``(B, M + 1, 1)``."""
-        dummies = (len(self.layout.parts) - self.used.sum(1, keepdim=True)).clamp_min(0)
+        dummies = (len(self.layout.owner) - self.used.sum(1, keepdim=True)).clamp_min(0)
         return torch.cat([self.used, dummies], dim=1)[..., None].to(self.points.real.dtype)
 
     def with_dummies(self, resp: Tensor) -> Tensor:
@@ -77,6 +80,20 @@ class Problem:
     def elbo(self, resp: Tensor) -> Tensor:
         """Return the ELBO ``(B,)`` at the last precision."""
         return self.evaluate(resp, resp.new_full((len(resp), 1), LAST_PRECISION))[0]
+
+
+def matched_elbo(points: Tensor, seen: Tensor, layout: Layout) -> Tensor:
+    """Return the geometric ELBO of sure matches, given the point at each part, ``(B, N)``, and which are seen.
+
+    It equals `Problem.elbo` and needs no matrix of points by parts.
+    """
+    weight = LAST_PRECISION * seen.to(points.real)
+    poses = Poses.from_sums(weight, weight * points, layout)
+    errors = abs2(points - layout.place(poses.shift, poses.turn)) + poses.spread(layout)
+    total, number = seen.shape[1], seen.sum(1).to(weight)
+    matching = number * math.log(total) - (total - number).xlogy(1 - number / total)
+    fit = number * math.log(LAST_PRECISION / math.tau) - (weight * errors).sum(1) / 2
+    return fit - poses.divergence() - matching
 
 
 def anneal(problem: Problem, resp: Tensor, redraw: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -120,7 +137,7 @@ def anneal_from_random(problem: Problem, restarts: int, seed: int) -> Tensor:
 
     def draw(runs: Tensor) -> Tensor:
         # Every scene gets the same numbers at the same step, so its place in the batch cannot matter.
-        uniform = torch.rand(restarts, count, len(problem.layout.parts), generator=generator, device="cpu")
+        uniform = torch.rand(restarts, count, len(problem.layout.owner), generator=generator, device="cpu")
         return (1 - uniform).log().to(problem.points.real)[runs % restarts]
 
     runs = torch.arange(batch * restarts, device=device)

@@ -1,0 +1,202 @@
+"""Geometric hashing: which pairs of points are worth growing into objects.
+
+A pair of points ``x, y`` on an anchor, a pair of parts, puts another part at ``(1 - c) x + c y``, where
+``c`` depends on the template alone. On a grid, that place's cell is one sum of two integers, and one look
+into a table of the occupied cells says whether a point is near. A pair passes if enough parts find one.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from somcaps.generative.constellation.neighbours import Field
+from somcaps.generative.constellation.shapes import Query, anchors
+
+# Objects with ever fewer parts seen are looked for while a template takes no more look-ups than this.
+LOOKUPS = 6e6
+# The grid is as coarse as it can be while clutter passes this rarely, or this many times in all.
+PASS_RATE, PASSES = 1e-3, 2000
+# The share of places that count as near a point. Beyond the first the table outgrows the caches.
+COVERAGES = (0.015, 0.03, 0.06, 0.12, 0.24, 0.4)
+# Points whose pairs are handled at once.
+TILE = 192
+# Noise may stretch or shrink an anchor by this factor beyond the range of radii.
+STRETCH = 1.15
+
+
+class Seeds(NamedTuple):
+    """H pairs of points, each on a pair of parts of one shape."""
+
+    points: np.ndarray  # (H, 2)
+    parts: np.ndarray  # (H, 2)
+
+
+class _Probe(NamedTuple):
+    shape: int
+    anchor: np.ndarray  # (2,)
+    weights: np.ndarray  # (parts - 2,), the c of each other part
+    needed: int
+    lengths: tuple[float, float]
+
+
+def reach(query: Query) -> float:
+    """Return the largest distance between two points of an object."""
+    if query.radius is None:
+        return math.inf
+    return STRETCH * query.radius[1] * max(np.abs(s.parts[:, None] - s.parts).max() for s in query.shapes)
+
+
+def seeds_between(field: Field, query: Query, index: int, pairs: np.ndarray, parts: np.ndarray) -> Seeds:
+    """Put each of ``pairs`` ``(P, 2)`` on each anchor of ``parts`` ``(A, 2)``, if its length suits."""
+    seeds = Seeds(np.tile(pairs, (len(parts), 1)), np.repeat(parts, len(pairs), 0))
+    if query.radius is None:
+        return seeds
+    ends, own = field.points[seeds.points], query.shapes[index].parts[seeds.parts]
+    radius = np.abs((ends[:, 1] - ends[:, 0]) / (own[:, 1] - own[:, 0]))
+    fits = (radius * STRETCH >= query.radius[0]) & (radius <= STRETCH * query.radius[1])
+    return Seeds(seeds.points[fits], seeds.parts[fits])
+
+
+def screen(field: Field, query: Query) -> Iterator[tuple[int, Seeds]]:
+    """Yield the seeds of each shape, in batches, with the shape's index."""
+    farthest = reach(query)
+    pairs = max(field.pairs_within(farthest), 1.0)
+    probes: dict[float, list[_Probe]] = {}
+    for index, shape in enumerate(query.shapes):
+        for seen, coverage in _plan(len(shape.parts), query.min_parts, pairs, len(field)):
+            if coverage is None:
+                everything = np.argwhere(~np.eye(len(field), dtype=bool))
+                yield index, seeds_between(field, query, index, everything, anchors(shape, seen))
+                continue
+            low, high = query.radius or (0, math.inf)
+            for anchor in anchors(shape, seen):
+                first, second = shape.parts[anchor]
+                weights = (np.delete(shape.parts, anchor) - first) / (second - first)
+                lengths = abs(second - first) * low / STRETCH, abs(second - first) * high * STRETCH
+                probes.setdefault(coverage, []).append(_Probe(index, anchor, weights, seen - 2, lengths))
+    if not probes:
+        return
+
+    waiting: dict[int, list[Seeds]] = {}
+    for index, seeds in _sweep(field, probes, farthest):
+        waiting.setdefault(index, []).append(seeds)
+        if sum(len(each.points) for each in waiting[index]) > 2**14 or len(waiting[index]) > 256:
+            yield index, Seeds(*map(np.concatenate, zip(*waiting.pop(index), strict=True)))
+    for index, rest in waiting.items():
+        yield index, Seeds(*map(np.concatenate, zip(*rest, strict=True)))
+
+
+def _count_anchors(size: int, seen: int) -> int:
+    return sum(math.comb(len(range(group, size, seen - 1)), 2) for group in range(seen - 1))
+
+
+@lru_cache(maxsize=4096)
+def _plan(size: int, min_parts: int | None, pairs: float, count: int) -> list[tuple[int, float | None]]:
+    """Return the passes for a template: parts that must be seen, and the coverage, or None to let all by.
+
+    One pass on a coarse grid is for noisy objects, and one on a finer grid for those with few parts left.
+    """
+    if size < 3:
+        return []
+    most = size - (size - 1) // 3
+    cheap = [seen for seen in range(3, most) if pairs * _count_anchors(size, seen) * (size - 2) <= LOOKUPS]
+    fewest = min([*cheap, most]) if min_parts is None else min(min_parts, size)
+    passes: list[tuple[int, float | None]] = []
+    for seen in sorted({fewest, max(fewest, min(2 * fewest, most)), max(fewest, most)}):
+        allowed = max(PASS_RATE, PASSES / (pairs * _count_anchors(size, seen)))
+        if allowed >= 1 and count**2 <= 4 * PASSES:
+            return [*passes, (seen, None)]
+        fitting = [share for share in COVERAGES if _passing(size - 2, seen - 2, share) <= 2 * allowed]
+        coverage = max(fitting, default=COVERAGES[0])
+        if not passes or passes[-1][1] != coverage:
+            passes.append((seen, coverage))
+    return passes
+
+
+def _passing(parts: int, needed: int, coverage: float) -> float:
+    """Return the probability that at least ``needed`` of ``parts`` random places are near a point."""
+    logs = (
+        math.log(math.comb(parts, hits)) + hits * math.log(coverage) + (parts - hits) * math.log1p(-coverage)
+        for hits in range(needed, parts + 1)
+    )
+    return sum(map(math.exp, logs))
+
+
+def _sweep(field: Field, probes: dict[float, list[_Probe]], farthest: float) -> Iterator[tuple[int, Seeds]]:
+    """Try every pair once, from its point in the sparser surroundings, which sets the size of a cell."""
+    spacing = field.density ** -0.5
+    usual = np.median(spacing)
+    levels = np.rint(np.log2(spacing / usual))
+    tiles = [tile for level in np.unique(levels) for tile in _tiles(field.points, np.flatnonzero(levels == level))]
+    rank = np.argsort(np.concatenate(tiles))
+    longest = max(probe.lengths[1] for group in probes.values() for probe in group)
+    for tile in tiles:
+        centre = field.points[tile[len(tile) // 2]]
+        own = field.points[tile] - centre
+        middle = complex(own.real.min() + own.real.max(), own.imag.min() + own.imag.max()) / 2
+        near = field.within(centre + middle, 1.001 * np.abs(own - middle).max() + farthest)
+        partners = near[rank[near] <= rank[tile].max()]
+        others = field.points[partners] - centre
+        squares = np.square(own.real[:, None] - others.real) + np.square(own.imag[:, None] - others.imag)
+        rows, columns = np.nonzero((rank[tile][:, None] > rank[partners]) & (squares <= longest**2))
+        squares = squares[rows, columns]
+        for coverage, group in probes.items():
+            cell = usual * 2 ** levels[tile[0]] * math.sqrt(coverage / 9)
+            grid = _Grid((field.points[near] - centre) / cell, coverage)
+            for probe in group:
+                row, column = rows, columns
+                if longest < math.inf:
+                    fits = np.flatnonzero((squares >= probe.lengths[0] ** 2) & (squares <= probe.lengths[1] ** 2))
+                    row, column = rows.take(fits), columns.take(fits)
+                for weights, anchor in ((probe.weights, probe.anchor), (1 - probe.weights, probe.anchor[::-1])):
+                    left = grid.cells((1 - weights[:, None]) / cell * own)
+                    right = grid.cells(weights[:, None] / cell * others)
+                    first, second = grid.passing(left, right, row, column, probe.needed)
+                    if len(first):
+                        points = np.stack([tile[first], partners[second]], 1)
+                        yield probe.shape, Seeds(points, np.broadcast_to(anchor, points.shape))
+
+
+def _tiles(points: np.ndarray, index: np.ndarray) -> list[np.ndarray]:
+    """Halve ``index`` across its longer side until every piece is small."""
+    if len(index) <= TILE:
+        return [index]
+    own = points[index]
+    order = index[np.argsort(own.real if np.ptp(own.real) > np.ptp(own.imag) else own.imag)]
+    return _tiles(points, order[: len(order) // 2]) + _tiles(points, order[len(order) // 2 :])
+
+
+class _Grid:
+    """The unit cells that hold or adjoin one of ``points``. It wraps around, so any extent fits."""
+
+    def __init__(self, points: np.ndarray, coverage: float) -> None:
+        size = 2 ** math.ceil(math.log2(14 * len(points) / coverage))
+        self._stride, self._last = math.isqrt(size) + 1, size - 1
+        # Three roundings lie between a prediction and its point, so an exact one is at most a cell away.
+        around = (np.arange(-1, 2)[:, None] * self._stride + np.arange(-1, 2)).reshape(9, 1)
+        self._table = np.zeros(size, np.uint8)
+        self._table[(self.cells(points) + around) & self._last] = 1
+
+    def cells(self, places: np.ndarray) -> np.ndarray:
+        """Return integers whose sum stands for the sum of the places."""
+        xy = np.rint(places.view(np.float64).clip(-(2.0**62), 2.0**62)).astype(np.int64)
+        return xy[..., ::2] * self._stride + xy[..., 1::2]
+
+    def passing(
+        self, left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray, needed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the pairs for which at least ``needed`` of ``left[:, row] + right[:, column]`` are marked."""
+        hits = np.zeros(len(rows), np.uint8 if len(left) < 256 else np.int32)
+        for part in range(len(left)):
+            cells = left[part].take(rows, mode="clip")
+            cells += right[part].take(columns, mode="clip")
+            cells &= self._last
+            hits += self._table.take(cells, mode="clip")
+            due = needed - (len(left) - 1 - part)
+            if due > 0:
+                alive = np.flatnonzero(hits >= due)
+                rows, columns, hits = rows.take(alive), columns.take(alive), hits.take(alive)
+        return rows, columns

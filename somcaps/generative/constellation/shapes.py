@@ -1,0 +1,95 @@
+"""What the search looks for: each distinct template once, and its mirror image if that is asked for."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from somcaps.generative.constellation.templates import Layout
+
+# Parts this close, in object radii, are in the same place.
+SAME = 1e-4
+
+
+class Shape(NamedTuple):
+    """A template to look for."""
+
+    parts: np.ndarray  # (parts,), complex
+    span: slice  # where the first object with this template lies among all the parts
+    kind: int  # its group in Layout.kinds
+    mirrored: bool
+    symmetry: int  # how many turns map it onto itself
+
+
+class Query(NamedTuple):
+    """What to look for, and what to accept."""
+
+    shapes: list[Shape]
+    supply: list[float]  # how many objects of each kind there may be
+    tolerance: float
+    radius: tuple[float, float] | None
+    min_parts: int | None
+    false_alarm: float | None
+
+    @property
+    def width(self) -> int:
+        """The most parts in a template."""
+        return max(len(shape.parts) for shape in self.shapes)
+
+    @property
+    def capacity(self) -> float:
+        """The most points that the objects can explain."""
+        return sum(self.supply[shape.kind] * len(shape.parts) for shape in self.shapes if not shape.mirrored)
+
+    def fewest(self, shape: Shape) -> int:
+        """Return the fewest parts that make an object."""
+        return min(self.min_parts or 3, len(shape.parts))
+
+    def in_units(self, unit: float) -> "Query":
+        """Return the query for points that were divided by ``unit``."""
+        return self if self.radius is None else self._replace(radius=tuple(r / unit for r in self.radius))  # type: ignore[arg-type]
+
+
+def list_shapes(layout: Layout, mirror: bool, plain: bool) -> list[Shape]:
+    """Return the shapes of ``layout``. ``plain`` says that no appearance tells the parts apart."""
+    everything, shapes = layout.parts.cpu().numpy().astype(complex), []
+    for kind, objects in enumerate(layout.kinds):
+        span = layout.spans[objects[0]]
+        parts = everything[span]
+        key = tuple(parts.tolist())
+        symmetry = max(1, _overlays(key, False))
+        shapes.append(Shape(parts, span, kind, False, symmetry))
+        if mirror and not (plain and _overlays(key, True)):
+            shapes.append(Shape(parts.conj(), span, kind, True, symmetry))
+    return shapes
+
+
+@lru_cache(maxsize=4096)
+def _overlays(template: tuple[complex, ...], mirrored: bool) -> int:
+    """Count the turns that lay a centred template, or its mirror image, on the template."""
+    parts = np.array(template)
+    moved = parts.conj() if mirrored else parts
+    outer = moved[np.abs(moved).argmax()]
+    turns = np.unique(parts[np.abs(np.abs(parts) - abs(outer)) < SAME]) / outer
+    return sum(bool(np.abs(turn * moved[:, None] - parts).min(1).max() < SAME) for turn in turns)
+
+
+def anchors(shape: Shape, seen: int) -> np.ndarray:
+    """Return pairs of parts ``(A, 2)`` such that any ``seen`` parts include one of the pairs."""
+    return _anchors(tuple(shape.parts.tolist()), seen)
+
+
+@lru_cache(maxsize=4096)
+def _anchors(parts: Sequence[complex], seen: int) -> np.ndarray:
+    # Of ``seen`` parts in ``seen - 1`` groups, two share a group. Dealing the parts out in their order about
+    # the centre puts distant ones together, and those fix a pose best.
+    around = sorted(range(len(parts)), key=lambda n: math.atan2(parts[n].imag, parts[n].real))
+    deals = []
+    for start in range(min(len(parts), 16)):
+        order = around[start:] + around[:start]
+        deals.append([pair for group in range(seen - 1) for pair in combinations(order[group :: seen - 1], 2)])
+    best = max(deals, key=lambda pairs: -sum(1 / (abs(parts[a] - parts[b]) + SAME) ** 2 for a, b in pairs))
+    return np.array([(a, b) for a, b in best if abs(parts[a] - parts[b]) > SAME], int).reshape(-1, 2)
