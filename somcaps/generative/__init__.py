@@ -2,7 +2,7 @@
 
 from somcaps.generative.attention import Attended, TopDownAttention, top_down_attention
 from somcaps.generative.constellation.appearance import PartAppearance
-from somcaps.generative.constellation.metrics import segmentation_metrics
+from somcaps.generative.constellation.metrics import object_metrics, segmentation_metrics
 from somcaps.generative.constellation.model import ConstellationModel
 from somcaps.generative.constellation.result import ConstellationResult
 from somcaps.generative.constellation.scenes import ConstellationScenes, sample_constellations
@@ -23,6 +23,7 @@ __all__ = [
     "TopDownAttention",
     "VonMisesFisher",
     "hoyer_index",
+    "object_metrics",
     "sample_constellations",
     "segmentation_metrics",
     "sparse_inference",

@@ -115,11 +115,11 @@ def _like_points(name: str, value: Any, axes: int, lengths: list[int] | None) ->
 def _stack(name: str, value: Any, axes: int) -> tuple[np.ndarray, list[int] | None]:
     """Return an array, and the lengths before padding if ``value`` is a list of scenes with ``axes`` axes."""
     if not isinstance(value, (list, tuple)) or len(value) == 0:
-        return _array(name, value), None
-    head = _array(f"{name}[0]", value[0])
+        return read_array(name, value), None
+    head = read_array(f"{name}[0]", value[0])
     if head.ndim < axes and head.size:
-        return _array(name, value), None
-    scenes = [_array(f"{name}[{b}]", scene) for b, scene in enumerate(value)]
+        return read_array(name, value), None
+    scenes = [read_array(f"{name}[{b}]", scene) for b, scene in enumerate(value)]
     filled = [scene for scene in scenes if scene.size] or [np.zeros((0, 2)[:axes], bool if axes == 1 else int)]
     tail = filled[0].shape[1:]
     stacked = np.zeros((len(scenes), max(map(len, filled)), *tail), np.result_type(*{s.dtype for s in filled}))
@@ -132,7 +132,7 @@ def _stack(name: str, value: Any, axes: int) -> tuple[np.ndarray, list[int] | No
     return stacked, [len(scene) for scene in scenes]
 
 
-def _array(name: str, value: Any) -> np.ndarray:
+def read_array(name: str, value: Any) -> np.ndarray:
     """Return a fresh array of bool, int64, float32, float64 or complex numbers."""
     if isinstance(value, Tensor):
         value = value.detach().cpu()

@@ -1,20 +1,24 @@
-"""Four ways to compare two partitions of a scene's points."""
+"""Comparing two partitions of a scene's points, as wholes and object by object."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from somcaps._checks import check_mask, check_shape
+from somcaps._checks import check_mask, check_number, check_shape
+from somcaps.generative.constellation.inputs import read_array
 
 
-def segmentation_metrics(predicted: Tensor, target: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+def segmentation_metrics(predicted: Any, target: Any, mask: Any = None) -> dict[str, Tensor]:
     """Score each scene's grouping of points against the truth. The labels' own values do not matter.
 
     A point with a negative label, unexplained or clutter, is a group by itself. An empty scene is perfect.
+    Time is cubic in a scene's groups, so score large scenes with `object_metrics`.
 
     Args:
-        predicted: Integer labels, shape ``(B, M)``.
-        target: The true labels, shape ``(B, M)``.
-        mask: Shape ``(B, M)``, True for the points to score.
+        predicted: Integer labels, shape ``(B, M)``, or ``(M,)`` for one scene.
+        target: The true labels, likewise.
+        mask: True for the points to score.
 
     Returns:
         Tensors of shape ``(B,)``. ``"segmentation_accuracy"`` is the share of points labelled rightly under
@@ -27,13 +31,7 @@ def segmentation_metrics(predicted: Tensor, target: Tensor, mask: Tensor | None 
         >>> metrics["segmentation_accuracy"], metrics["scene_accuracy"]
         (tensor([0.7500]), tensor([0.]))
     """
-    check_shape("predicted", predicted, ("batch", "points"))
-    check_shape("target", target, predicted.shape)
-    for name, labels in (("predicted", predicted), ("target", target)):
-        if labels.is_floating_point() or labels.is_complex():
-            raise TypeError(f"{name} must hold integer labels, got {labels.dtype}")
-    mask = torch.ones_like(target, dtype=torch.bool) if mask is None else check_mask(mask, target.shape)
-
+    predicted, target, mask, single = _read_labels(predicted, target, mask)
     rows, columns = _renumber(predicted, mask), _renumber(target, mask)
     size = 1 + int(rows.maximum(columns).max()) if mask.numel() else 1
     table = rows.new_zeros(len(mask), size * size).scatter_add_(1, rows * size + columns, mask.long())
@@ -49,12 +47,66 @@ def segmentation_metrics(predicted: Tensor, target: Tensor, mask: Tensor | None 
     above = 2 * (both * neither - only_left.to(neither) * only_right)
     rand = above / (left * (only_left + neither) + right * (only_right + neither))
     joint, first, second = (group.xlogy(group).sum(1) for group in groups[:3])
-    return {
+    metrics = {
         "segmentation_accuracy": (best_matching(table) / count).masked_fill(same, 1),
         "adjusted_rand_index": rand.masked_fill(same, 1),
         "variation_of_information": ((first + second - 2 * joint) / count).masked_fill(same, 0),
         "scene_accuracy": same.to(rand),
     }
+    return {name: value[0] if single else value for name, value in metrics.items()}
+
+
+def object_metrics(predicted: Any, target: Any, mask: Any = None, *, overlap: float = 1.0) -> dict[str, float]:
+    """Count the objects that were found, over all scenes. It takes time and memory linear in the points.
+
+    Args:
+        predicted: Integer labels, shape ``(B, M)`` or ``(M,)``; negative for a point of no object.
+        target: The true labels, likewise. The labels' own values do not matter.
+        mask: True for the points to score.
+        overlap: An object is right if the points that it shares with a true one are at least this share of
+            the points in either. It must be above one half, so that an object has one match at most.
+
+    Returns:
+        ``"precision"``, the share of predicted objects that are right, and ``"recall"``, the share of true
+        objects that were found, each 1 if there are none; and the counts ``"predicted"``, ``"true"`` and
+        ``"right"``.
+
+    Examples:
+        >>> object_metrics([3, 3, 3, -1, -1, -1], [0, 0, 0, 1, 1, 1])
+        {'precision': 1.0, 'recall': 0.5, 'predicted': 1, 'true': 2, 'right': 1}
+    """
+    if check_number("overlap", overlap, 0.5, strict=True) > 1:
+        raise ValueError(f"overlap must be at most 1, got {overlap}")
+    predicted, target, mask, _ = _read_labels(predicted, target, mask)
+    first = torch.arange(len(mask), device=mask.device)[:, None] * mask.shape[1]
+    ours, theirs = mask & (predicted >= 0), mask & (target >= 0)
+    rows, columns = first + _renumber(predicted, mask), first + _renumber(target, mask)
+    row_sizes, column_sizes = rows[ours].bincount(), columns[theirs].bincount()
+    stride = max(mask.numel(), 1)
+    pairs, shared = (rows * stride + columns)[ours & theirs].unique(return_counts=True)
+    either = row_sizes[pairs // stride] + column_sizes[pairs % stride] - shared
+    right = int((shared / either >= overlap - 1e-6).sum())
+    found, true = int(row_sizes.count_nonzero()), int(column_sizes.count_nonzero())
+    shares = {"precision": right / found if found else 1.0, "recall": right / true if true else 1.0}
+    return shares | {"predicted": found, "true": true, "right": right}
+
+
+def _read_labels(predicted: Any, target: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor, bool]:
+    """Return tensors ``(B, M)``, and whether they came without a batch axis."""
+    device = next((x.device for x in (predicted, target) if isinstance(x, Tensor)), "cpu")
+
+    def tensor(name: str, value: Any) -> Tensor:
+        return value if isinstance(value, Tensor) else torch.from_numpy(read_array(name, value)).to(device)
+
+    predicted, target = tensor("predicted", predicted), tensor("target", target)
+    single = predicted.dim() == 1
+    check_shape("predicted", predicted, ("points",) if single else ("batch", "points"))
+    check_shape("target", target, predicted.shape)
+    for name, labels in (("predicted", predicted), ("target", target)):
+        if labels.is_floating_point() or labels.is_complex():
+            raise TypeError(f"{name} must hold integer labels, got {labels.dtype}")
+    mask = torch.ones_like(target, dtype=torch.bool) if mask is None else check_mask(tensor("mask", mask), target.shape)
+    return (predicted[None], target[None], mask[None], True) if single else (predicted, target, mask, False)
 
 
 def _renumber(labels: Tensor, mask: Tensor) -> Tensor:

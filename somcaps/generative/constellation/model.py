@@ -121,7 +121,7 @@ class ConstellationModel(nn.Module):
                 anything, even NaN.
             radius: The smallest and largest root-mean-square radius of an object, in the points' units. It
                 makes the search linear in the points, and a scene of more than 4,000 needs it.
-            false_alarm: The share of scenes of pure clutter that may yield an object. By default it is 0.01,
+            false_alarm: The share of scenes of pure clutter that may yield an object. By default it is 0.05,
                 and a scene that is mostly objects is explained as a whole even if they are not surprising.
             mirror: Whether an object may be the mirror image of its template.
             min_parts: The fewest parts that make an object, at least 3; a smaller template needs all of its

@@ -7,10 +7,12 @@ into a table of the occupied cells says whether a point is near. A pair passes i
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from somcaps.generative.constellation.neighbours import Field
 from somcaps.generative.constellation.shapes import Query, anchors
@@ -23,6 +25,9 @@ PASS_RATE, PASSES = 1e-3, 2000
 COVERAGES = (0.015, 0.03, 0.06, 0.12, 0.24, 0.4)
 # Points whose pairs are handled at once.
 TILE = 192
+# Their lengths are sorted into this many bins, so that each anchor takes a slice of them.
+BINS = 255
+MAX_THREADS = 4
 # Noise may stretch or shrink an anchor by this factor beyond the range of radii.
 STRETCH = 1.15
 
@@ -81,12 +86,16 @@ def screen(field: Field, query: Query) -> Iterator[tuple[int, Seeds]]:
         return
 
     waiting: dict[int, list[Seeds]] = {}
-    for index, seeds in _sweep(field, probes, farthest):
-        waiting.setdefault(index, []).append(seeds)
-        if sum(len(each.points) for each in waiting[index]) > 2**14 or len(waiting[index]) > 256:
-            yield index, Seeds(*map(np.concatenate, zip(*waiting.pop(index), strict=True)))
-    for index, rest in waiting.items():
-        yield index, Seeds(*map(np.concatenate, zip(*rest, strict=True)))
+    for batch in _Sweep(field, probes, farthest).run():
+        for index, seeds in batch.items():
+            waiting.setdefault(index, []).append(seeds)
+            if len(waiting[index]) > 32 or sum(len(each.points) for each in waiting[index]) > 2**12:
+                yield index, _join(waiting.pop(index))
+    yield from ((index, _join(rest)) for index, rest in waiting.items())
+
+
+def _join(batches: list[Seeds]) -> Seeds:
+    return Seeds(*map(np.concatenate, zip(*batches, strict=True)))
 
 
 def _count_anchors(size: int, seen: int) -> int:
@@ -125,39 +134,75 @@ def _passing(parts: int, needed: int, coverage: float) -> float:
     return sum(map(math.exp, logs))
 
 
-def _sweep(field: Field, probes: dict[float, list[_Probe]], farthest: float) -> Iterator[tuple[int, Seeds]]:
-    """Try every pair once, from its point in the sparser surroundings, which sets the size of a cell."""
-    spacing = field.density ** -0.5
-    usual = np.median(spacing)
-    levels = np.rint(np.log2(spacing / usual))
-    tiles = [tile for level in np.unique(levels) for tile in _tiles(field.points, np.flatnonzero(levels == level))]
-    rank = np.argsort(np.concatenate(tiles))
-    longest = max(probe.lengths[1] for group in probes.values() for probe in group)
-    for tile in tiles:
-        centre = field.points[tile[len(tile) // 2]]
-        own = field.points[tile] - centre
-        middle = complex(own.real.min() + own.real.max(), own.imag.min() + own.imag.max()) / 2
-        near = field.within(centre + middle, 1.001 * np.abs(own - middle).max() + farthest)
+class _Sweep:
+    """Tries every pair once, from its point in the sparser surroundings, which sets the size of a cell."""
+
+    def __init__(self, field: Field, probes: dict[float, list[_Probe]], farthest: float) -> None:
+        self.field, self.probes, self.farthest = field, probes, farthest
+        self.longest = max(probe.lengths[1] for group in probes.values() for probe in group)
+        spacing = field.density**-0.5
+        usual = np.median(spacing)
+        levels = np.rint(np.log2(spacing / usual))
+        self.spacing = usual * 2**levels
+        self.tiles = [t for level in np.unique(levels) for t in _tiles(field.points, np.flatnonzero(levels == level))]
+        self.rank = np.argsort(np.concatenate(self.tiles))
+
+    def run(self) -> Iterator[dict[int, Seeds]]:
+        """Yield each tile's seeds by shape, in a fixed order. It takes as many threads as PyTorch may."""
+        threads = min(torch.get_num_threads(), len(self.field) // TILE, MAX_THREADS)
+        if threads < 2:
+            yield from map(self._search, self.tiles)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(self.tiles), 64):
+                yield from pool.map(self._search, self.tiles[start : start + 64])
+
+    def _search(self, tile: np.ndarray) -> dict[int, Seeds]:
+        points, rank = self.field.points, self.rank
+        own = points[tile]
+        centre = complex(own.real.min() + own.real.max(), own.imag.min() + own.imag.max()) / 2
+        near = self.field.within(centre, 1.001 * np.abs(own - centre).max() + self.farthest)
         partners = near[rank[near] <= rank[tile].max()]
-        others = field.points[partners] - centre
-        squares = np.square(own.real[:, None] - others.real) + np.square(own.imag[:, None] - others.imag)
-        rows, columns = np.nonzero((rank[tile][:, None] > rank[partners]) & (squares <= longest**2))
-        squares = squares[rows, columns]
-        for coverage, group in probes.items():
-            cell = usual * 2 ** levels[tile[0]] * math.sqrt(coverage / 9)
-            grid = _Grid((field.points[near] - centre) / cell, coverage)
+        # The origin is a point of the tile, so that a far one elsewhere in it costs no precision.
+        origin = own[len(own) // 2]
+        own, others = own - origin, points[partners] - origin
+        rows, columns, ends = self._pairs(own, others, rank[tile][:, None] > rank[partners])
+
+        found: dict[int, list[Seeds]] = {}
+        for coverage, group in self.probes.items():
+            cell = self.spacing[tile[0]] * math.sqrt(coverage / 9)
+            grid = _Grid((points[near] - origin) / cell, coverage)
             for probe in group:
-                row, column = rows, columns
-                if longest < math.inf:
-                    fits = np.flatnonzero((squares >= probe.lengths[0] ** 2) & (squares <= probe.lengths[1] ** 2))
-                    row, column = rows.take(fits), columns.take(fits)
-                for weights, anchor in ((probe.weights, probe.anchor), (1 - probe.weights, probe.anchor[::-1])):
-                    left = grid.cells((1 - weights[:, None]) / cell * own)
-                    right = grid.cells(weights[:, None] / cell * others)
-                    first, second = grid.passing(left, right, row, column, probe.needed)
-                    if len(first):
-                        points = np.stack([tile[first], partners[second]], 1)
-                        yield probe.shape, Seeds(points, np.broadcast_to(anchor, points.shape))
+                fits = slice(None)
+                if ends is not None:
+                    shortest, longest = (int(BINS * (end / self.longest) ** 2) for end in probe.lengths)
+                    fits = slice(ends[shortest], ends[longest + 1])
+                # Putting the anchor the other way round swaps c and 1 - c.
+                weights = np.stack([probe.weights, 1 - probe.weights])[..., None] / cell
+                left, right = grid.cells(weights[::-1] * own), grid.cells(weights * others)
+                for way, anchor in enumerate((probe.anchor, probe.anchor[::-1])):
+                    first, second = grid.passing(left[way], right[way], rows[fits], columns[fits], probe.needed)
+                    pairs = np.stack([tile[first], partners[second]], 1)
+                    found.setdefault(probe.shape, []).append(Seeds(pairs, anchor[None].repeat(len(pairs), 0)))
+        return {index: _join(batches) for index, batches in found.items()}
+
+    def _pairs(
+        self, own: np.ndarray, others: np.ndarray, wanted: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return the rows and columns of ``wanted`` pairs in reach, by rising length, and where each bin starts."""
+        ends = None
+        if self.longest == math.inf:
+            flat = np.flatnonzero(wanted)
+        else:
+            own, others = (x * (math.sqrt(BINS) / self.longest) for x in (own, others))
+            bins = np.square(own.real[:, None] - others.real.copy())
+            bins += np.square(own.imag[:, None] - others.imag.copy())
+            flat = np.flatnonzero(wanted & (bins <= BINS))
+            bins = bins.take(flat).astype(np.uint8)
+            flat = flat.take(bins.argsort(kind="stable"))
+            ends = np.append(0, np.bincount(bins, minlength=BINS + 1).cumsum())
+        rows = flat // len(others)
+        return rows, flat - rows * len(others), ends
 
 
 def _tiles(points: np.ndarray, index: np.ndarray) -> list[np.ndarray]:

@@ -11,17 +11,16 @@ from somcaps.generative.constellation.shapes import Query
 from somcaps.generative.constellation.surprise import Found
 
 # The false-alarm rate for scenes that are not tidy, unless the user gives one.
-FALSE_ALARM = 0.01
+FALSE_ALARM = 0.05
 # A point this close to an object's, in its radii, may be a repeated detection of it.
 REPEAT = 0.05
 
 # A tidy scene's priors, in nats, chosen on generated scenes.
 POINT_VALUE = 2.5
 MISSING_COST = 2.0
-SLACK = 9.0
-STRAY_COST = 1.5
-OBJECT_COST = 0.5
 ROUNDS, SWEEPS = 3, 30
+# In a tidy scene, the doubtful objects' variance is at most this many times that of the others.
+UNEVEN = 50.0
 
 
 def take_in_order(found: Found, field: Field, query: Query) -> tuple[np.ndarray, np.ndarray]:
@@ -125,17 +124,26 @@ def beliefs(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def tidy(found: Found, counts: np.ndarray) -> np.ndarray:
-    """Return whether each scene, of ``counts`` points, is well enough explained to trust all its objects.
+    """Return whether each scene, of ``counts`` points, is explained well enough to trust its doubtful objects.
 
-    The objects must hold half of the points, and fit better together than clutter's best would.
+    The objects must hold half of the points. Those that are not surprising by themselves must together be
+    better than clutter's usual best, and if they are few, not much rougher than the others.
     """
+
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(found.scene, values, len(counts))
 
-    strays = counts - total(found.number)
-    unsure = (found.chance > math.log(FALSE_ALARM)) & (found.number > 2)
-    objects = total(unsure)
-    orders = np.array([math.lgamma(count + 1) for count in objects.tolist()])
-    together = total(np.where(unsure, found.chance + OBJECT_COST, 0)) - orders
-    allowed = SLACK - STRAY_COST * np.maximum(strays - 2 - counts // 10, 0)
-    return (2 * strays <= counts) & (together <= allowed) & np.isfinite(total(found.chance))
+    number = found.number
+    strays, spare = counts - total(number), number - 2
+    doubtful = (found.chance > math.log(FALSE_ALARM)) & (spare > 0)
+    objects = total(doubtful)
+    # The log of how many sets of equally good objects clutter would hold.
+    together = total(np.where(doubtful, found.chance, 0)) - [math.lgamma(k + 1) for k in objects.tolist()]
+    # This admits the paper's noisiest scenes, and fades as strays show that the scene is not one of them.
+    slack = np.minimum(1 + 5 * objects, 12 + objects) * np.clip((5 + counts // 10 - strays) / 3, 0, 1)
+
+    error = found.error + 2 * NOISE_FLOOR**2 * spare
+    sure = total(spare * ~doubtful)
+    rough = total(error * doubtful) * sure > UNEVEN * total(error * ~doubtful) * total(spare * doubtful)
+    uneven = rough & (sure >= 2) & (objects <= 3)
+    return (2 * strays <= counts) & (together <= slack) & ~uneven & np.isfinite(total(found.chance))

@@ -114,10 +114,7 @@ def _density(places: np.ndarray, seen: np.ndarray, gaps: np.ndarray, radius: np.
     inside = (gaps < 0.999 * reach[..., None]).sum(2)
     # At the edge of a scene or a clump, much of the disc is empty. Less of a smaller one is.
     close = (gaps < 0.5 * reach[..., None]).sum(2)
-    return np.maximum(inside + OWN, 4 * close) / (np.pi * np.square(reach))
-
-
-OWN = 1.5
+    return np.maximum(inside + 1, 3 * close) / (np.pi * np.square(reach))
 
 
 def log_chance(
@@ -155,10 +152,10 @@ def log_chance(
 @lru_cache(maxsize=256)
 def _ways(size: int) -> np.ndarray:
     """Return, for each number of parts seen, the terms of ``chance`` that depend on nothing else."""
+    # The false alarms are shared out over the numbers of missing parts, as 1, 1, 1/4, 1/9 and so on.
+    shares = [1 / max(missing, 1) ** 2 for missing in range(size - 1)]
     ways = np.full(size + 1, np.inf)
     for number in range(2, size + 1):
-        # Each number of missing parts gets a share of the false alarms: 1/2, 1/6, 1/12 ..., scaled to sum to 1.
-        missing = size - number
-        share = (size - 1) / max(size - 2, 1) / ((missing + 1) * (missing + 2))
+        share = shares[size - number] / max(sum(shares[:-1]), 1)
         ways[number] = math.log(math.comb(size, number) * number) - math.log(share) - math.lgamma(number - 1)
     return ways
