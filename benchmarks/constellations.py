@@ -13,6 +13,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from itertools import combinations, permutations
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from somcaps.generative import (
     ConstellationModel,
     ConstellationScenes,
     PartAppearance,
+    object_metrics,
     sample_constellations,
     segmentation_metrics,
 )
@@ -44,7 +46,14 @@ Rows = Iterator[dict[str, Any]]
 
 def score(objects: Tensor, scenes: ConstellationScenes) -> dict[str, float]:
     metrics = segmentation_metrics(objects, scenes.objects, scenes.mask)
-    return {"scenes": len(objects)} | {name: round(value.mean().item(), 4) for name, value in metrics.items()}
+    means = {name: round(value.mean().item(), 4) for name, value in metrics.items()}
+    return {"scenes": len(objects)} | means | by_object(objects, scenes)
+
+
+def by_object(objects: Tensor, scenes: ConstellationScenes) -> dict[str, float]:
+    return {
+        name: round(value, 4) for name, value in object_metrics(objects, scenes.objects, scenes.mask).items()
+    }
 
 
 def solve(scenes: ConstellationScenes, model: ConstellationModel = MODEL, **options: Any) -> dict[str, float]:
@@ -111,10 +120,6 @@ def untidy() -> Rows:
             row = {"sigma": sigma, "clutter": clutter, "missing": missing} | solve(scenes)
             # Two points fit any template, so a triangle that has lost a corner cannot be found.
             yield row | {"solvable": round(((scenes.objects == 1).sum(1) != 2).double().mean().item(), 4)}
-    points = torch.rand(500, 5, 2, generator=torch.Generator().manual_seed(SEED))
-    for tolerance in (1.0, 0.1, 0.02):
-        found = MODEL.infer(points, tolerance=tolerance).presence.any(1).double().mean().item()
-        yield {"random points": 5, "tolerance": tolerance, "scenes": 500, "with_an_object": round(found, 4)}
 
 
 def appearance() -> Rows:
@@ -145,9 +150,22 @@ def learning() -> Rows:
 
 
 def crowds() -> Rows:
-    for sigma in SIGMAS:
-        scenes = crowd(100, 10, False, sigma)
-        yield {"objects": 30, "sigma": sigma} | solve(scenes, ConstellationModel(scenes.templates))
+    for times, count in [(10, 100), (100, 10), (1000, 1)]:
+        for sigma in (0.0, 0.03, 0.1, 0.25):
+            scenes = crowd(count, times, False, sigma)
+            model = ConstellationModel(TEMPLATES[:2], copies=None)
+            objects = model.infer(
+                scenes.points, scenes.mask, radius=radii(scenes) if times > 100 else None
+            ).objects
+            row = {"scenes": count, "points": round(scenes.mask.sum().item() / count), "sigma": sigma}
+            yield row | by_object(objects, scenes)
+
+
+def radii(scenes: ConstellationScenes) -> tuple[float, float]:
+    """Return a range for the objects' radii: the true one, widened by a tenth either way."""
+    points, objects = scenes.points[0], scenes.objects[0]
+    sizes = [points[objects == k].var(0, correction=0).sum().sqrt() for k in objects[objects >= 0].unique()]
+    return 0.9 * min(sizes).item(), 1.1 * max(sizes).item()
 
 
 def speed() -> Rows:
@@ -169,6 +187,17 @@ def speed() -> Rows:
             yield timed(crowd(count, times, distinct, 0.1), "ransac", 3) | {"distinct": distinct}
 
 
+def run_section(path: Path, name: str, section: Rows) -> None:
+    """Print a section's rows as they come, and replace its entry in the results at ``path``."""
+    rows = []
+    for row in section:
+        print(name, *(f"{key}={value}" for key, value in row.items()), flush=True)
+        rows.append(row)
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results[name] = machine(torch.device("cpu")) | {"seed": SEED, "rows": rows}
+    save(path, results)
+
+
 def main() -> None:
     sections: dict[str, Callable[[], Rows]] = {
         run.__name__: run for run in (accuracy, untidy, appearance, learning, crowds, speed)
@@ -178,15 +207,8 @@ def main() -> None:
     names = parser.parse_args().sections or list(sections)
     if unknown := set(names) - set(sections):
         parser.error(f"sections must be among {', '.join(sections)}, got {', '.join(sorted(unknown))}")
-    setup = machine(torch.device("cpu"))
     for name in names:
-        rows = []
-        for row in sections[name]():
-            print(name, *(f"{key}={value}" for key, value in row.items()), flush=True)
-            rows.append(row)
-        results = json.loads(RAW.read_text()) if RAW.exists() else {}
-        results[name] = setup | {"seed": SEED, "rows": rows}
-        save(RAW, results)
+        run_section(RAW, name, sections[name]())
 
 
 if __name__ == "__main__":

@@ -34,9 +34,8 @@ class View(NamedTuple):
     """What the search is given, and the truth."""
 
     pixels: np.ndarray  # (M, 2)
-    numbers: np.ndarray  # (M,), each point's star
     templates: list[np.ndarray]
-    hidden: np.ndarray  # (3, 2), where each figure's hidden star is
+    truth: np.ndarray  # (21, 2), where the figures' stars are, hidden or not
     pixels_per_degree: float
 
 
@@ -72,7 +71,7 @@ def take_view(catalogue: dict[int, tuple[float, float]], count: int, noise: floa
     """Turn, scale and blur the ``count`` stars nearest the centre, and hide one star of each figure."""
     rng = np.random.default_rng(seed)
     chart = dict(zip(catalogue, project(np.array(list(catalogue.values()))), strict=True))
-    members = {star for figure in STARS.values() for star in figure}
+    members = [star for figure in STARS.values() for star in figure]
     hidden = [int(rng.choice(figure)) for figure in STARS.values()]
     nearest = sorted(chart, key=lambda star: (star not in members, abs(chart[star])))
     numbers = rng.permutation([star for star in nearest if star not in hidden][:count])
@@ -85,7 +84,7 @@ def take_view(catalogue: dict[int, tuple[float, float]], count: int, noise: floa
 
     pixels = plane(numbers.tolist(), turn, FRAME / 2) + noise * rng.normal(size=(len(numbers), 2))
     templates = [plane(figure) for figure in STARS.values()]
-    return View(pixels, numbers, templates, plane(hidden, turn, FRAME / 2), zoom)
+    return View(pixels, templates, plane(members, turn, FRAME / 2), zoom)
 
 
 def draw(view: View, result: ConstellationResult, path: Path) -> None:
@@ -94,7 +93,10 @@ def draw(view: View, result: ConstellationResult, path: Path) -> None:
 
     figure = Figure(figsize=(11, 5.7), layout="constrained")
     given, found = figure.subplots(1, 2)
-    for ax, title, grey in ((given, f"{len(view.pixels):,} points", "0.15"), (found, "What was found", "0.7")):
+    for ax, title, grey in (
+        (given, f"{len(view.pixels):,} points", "0.15"),
+        (found, "What was found", "0.7"),
+    ):
         ax.scatter(*view.pixels.T, s=2, color=grey, linewidths=0)
         ax.set(title=title, aspect="equal")
         ax.set_axis_off()
@@ -121,7 +123,9 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, help="where to save a picture")
     args = parser.parse_args()
     if args.stars < 18 or args.seed < 0 or not 0 <= args.noise < math.inf:
-        parser.error(f"need --stars >= 18, --noise >= 0 and --seed >= 0, got {args.stars}, {args.noise} and {args.seed}")
+        parser.error(
+            f"need --stars >= 18, --noise >= 0 and --seed >= 0, got {args.stars}, {args.noise} and {args.seed}"
+        )
     try:
         view = take_view(read_catalogue(args.catalogue), args.stars, args.noise, args.seed)
     except (OSError, ValueError, csv.Error) as error:
@@ -137,13 +141,11 @@ def main() -> None:
         if result.presence[k] == 0:
             print(f"{name}: not found")
             continue
-        stars = view.numbers[result.objects.numpy() == k]
-        miss = np.linalg.norm(parts.numpy() - view.hidden[k], axis=1).min()
+        miss = np.linalg.norm(parts.numpy() - np.split(view.truth, 3)[k], axis=1).max()
         print(
-            f"{name}: {np.isin(stars, STARS[name]).sum()} of {len(stars)} stars right, "
-            f"radius {result.scales[k]:.0f} px, turned {math.degrees(result.angles[k]):.1f} degrees, "
-            f"error {result.errors[k]:.2f} px, surprise {result.surprise[k]:.1f}, "
-            f"hidden star placed within {miss:.1f} px"
+            f"{name}: {(result.objects == k).sum()} stars, radius {result.scales[k]:.0f} px, "
+            f"turned {math.degrees(result.angles[k]):.1f} degrees, error {result.errors[k]:.2f} px, "
+            f"surprise {result.surprise[k]:.1f}; all seven within {miss:.1f} px of the truth"
         )
     if args.picture:
         draw(view, result, args.picture)

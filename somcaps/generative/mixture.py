@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_int, check_mask, check_number
-from somcaps._precision import no_autocast, precise, widen
+from somcaps._precision import no_autocast, widen
 from somcaps._saving import allow_saving
 from somcaps.functional import normalize
 from somcaps.generative._descent import descend
+from somcaps.generative._exact import back, exact
 from somcaps.generative._mixture_em import MixtureEM, log_weights, squared_distances
 from somcaps.generative._top_down import TopDown
 from somcaps.routed import Routed
@@ -155,15 +156,15 @@ class CapsuleMixture(TopDown):
             raise ValueError("children must be finite where present, got inf or NaN")
         present = torch.ones_like(children[..., 0], dtype=torch.bool) if mask is None else mask
         # At a small sigma, float32 would round the prior out of the normal equations.
-        weight, queries = precise(self.weight), precise(self._queries())
+        weight, queries = exact(self.weight), exact(self._queries())
         with no_autocast(children.device):
-            em = MixtureEM(weight, queries, self.sigma**2, precise(children), present)
+            em = MixtureEM(weight, queries, self.sigma**2, exact(children), present.to(weight.device))
             point, energy, converged = descend(em.slope, em.anneal(), max_steps, tol)
-            parents = point.unflatten(1, (self.num_parents, self.dim)).to(self.weight.dtype)
+            parents = back(point.unflatten(1, (self.num_parents, self.dim)), self.weight)
             shares = self.responsibilities(children.to(parents.dtype), parents, mask)
-        constant = present.sum(-1).to(energy.dtype) * self._log_normaliser()
+        constant = present.sum(-1).to(energy.device).to(energy.dtype) * self._log_normaliser()
         log_joint = constant - point.shape[1] / 2 * math.log(2 * math.pi) - energy
-        return MixtureResult(parents, shares, log_joint.to(shares.dtype), converged)
+        return MixtureResult(parents, shares, back(log_joint, shares), converged.to(shares.device))
 
     def _present(self, children: Tensor | Routed, batch: int | str, mask: Tensor | None) -> Tensor:
         children = self._read("children", children, (batch, self.num_children, self.child_dim))

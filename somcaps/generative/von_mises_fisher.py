@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from somcaps._checks import check_number, check_vectors
-from somcaps._precision import precise, wide_dtype, widen
+from somcaps._precision import wide_dtype, widen
 from somcaps.functional import length, normalize
+from somcaps.generative._exact import back, exact
 from somcaps.generative._vmf_angle import draw_angle
 from somcaps.generative._vmf_normaliser import log_peak, mean_length
 
@@ -80,7 +81,7 @@ class VonMisesFisher(Distribution):
     @property
     def mean(self) -> Tensor:
         """The expected vector, which lies inside the sphere."""
-        return self._mean_length().unsqueeze(-1).to(self.loc.dtype) * self.loc
+        return back(self._mean_length().unsqueeze(-1), self.loc) * self.loc
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log density by the sphere's surface measure, in float32 or wider."""
@@ -88,16 +89,16 @@ class VonMisesFisher(Distribution):
             self._validate_sample(value)
         # On the sphere this is 1 - loc . value, without the cancellation that a large kappa magnifies.
         gap = (widen(value) - widen(self.loc)).square().sum(-1) / 2
-        return self._log_peak().to(gap.dtype) - self._kappa * gap
+        return back(self._log_peak(), gap) - self._kappa * gap
 
     def entropy(self) -> Tensor:
-        entropy = precise(self._kappa) * (1 - self._mean_length()) - self._log_peak()
-        return entropy.to(self._kappa.dtype).expand(self.batch_shape)
+        entropy = exact(self._kappa) * (1 - self._mean_length()) - self._log_peak()
+        return back(entropy, self._kappa).expand(self.batch_shape)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = self._extended_shape(torch.Size(sample_shape))
-        loc = normalize(precise(self.loc), "unit")
-        angle = draw_angle(precise(self._kappa), shape[-1], shape[:-1]).unsqueeze(-1)
+        loc = normalize(exact(self.loc), "unit")
+        angle = draw_angle(exact(self._kappa), shape[-1], shape[:-1]).unsqueeze(-1)
         around = normalize(
             torch.randn(*shape[:-1], shape[-1] - 1, dtype=loc.dtype, device=loc.device), "unit"
         )
@@ -106,19 +107,21 @@ class VonMisesFisher(Distribution):
         pole = torch.where(first < 0, -1.0, 1.0)
         along = (around * rest).sum(-1, keepdim=True)
         tangent = torch.cat([-pole * along, around - along * rest / (1 + pole * first)], -1)
-        return (angle.cos() * loc + angle.sin() * tangent).to(self.loc.dtype)
+        return back(angle.cos() * loc + angle.sin() * tangent, self.loc)
 
     def _log_peak(self) -> Tensor:
-        return log_peak(precise(self._kappa), self.event_shape[0])
+        return log_peak(exact(self._kappa), self.event_shape[0])
 
     def _mean_length(self) -> Tensor:
-        return mean_length(precise(self._kappa), self.event_shape[0])
+        return mean_length(exact(self._kappa), self.event_shape[0])
 
 
 @register_kl(VonMisesFisher, VonMisesFisher)
 def _kl_divergence(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
     if p.event_shape != q.event_shape:
         raise ValueError(f"p and q must have the same dim, got {p.event_shape[0]} and {q.event_shape[0]}")
-    mean, gap = p._mean_length(), (precise(p.loc) - precise(q.loc)).square().sum(-1) / 2
-    spread = (precise(q._kappa) - precise(p._kappa)) * (1 - mean)
-    return (p._log_peak() - q._log_peak() + spread + q._kappa * mean * gap).to(p._kappa.dtype)
+    mean, gap = p._mean_length(), (exact(p.loc) - exact(q.loc)).square().sum(-1) / 2
+    spread = (exact(q._kappa) - exact(p._kappa)) * (1 - mean)
+    divergence = p._log_peak() - q._log_peak() + spread + exact(q._kappa) * mean * gap
+    # Rounding can leave it just below zero. Only the value is raised, so that derivatives there stay right.
+    return back(divergence - divergence.detach().clamp_max(0), p._kappa)

@@ -25,7 +25,7 @@ CERTAIN = 1e-3
 # Of two versions of one object, that explanation's is kept unless the other is this many nats better.
 LOYALTY = 3.0
 # Candidates for a tidy scene, for each point and shape.
-CANDIDATES_PER_POINT = 6
+CANDIDATES_PER_POINT = 10
 
 # Given a shape and the points ``(H, parts)`` at its parts, returns what appearance adds to the log odds.
 Judge = Callable[[Shape, np.ndarray], np.ndarray]
@@ -36,7 +36,9 @@ def may_be_tidy(query: Query, counts: np.ndarray) -> np.ndarray:
     return (2 * query.capacity >= counts) & (query.false_alarm is None)
 
 
-def detect(points: np.ndarray, grain: np.ndarray, query: Query, judge: Judge | None, guess: Found | None) -> Found:
+def detect(
+    points: np.ndarray, grain: np.ndarray, query: Query, judge: Judge | None, guess: Found | None
+) -> Found:
     """Return the objects among ``points`` ``(M,)``, as of scene 0.
 
     Args:
@@ -126,7 +128,9 @@ class _Search:
     def _grow(self, index: int, seeds: Seeds, fullest: bool) -> Iterator[Matches]:
         step = 2**18 // len(self.query.shapes[index].parts) + 1
         for start in range(0, len(seeds.points), step):
-            yield grow(self.field, self.query, index, Seeds(*(x[start : start + step] for x in seeds)), fullest)
+            yield grow(
+                self.field, self.query, index, Seeds(*(x[start : start + step] for x in seeds)), fullest
+            )
 
     def _weigh(self, index: int, group: list[Matches]) -> Found:
         """Measure the distinct matches, and keep those that the query admits."""
@@ -137,7 +141,9 @@ class _Search:
         points = matches.distinct(self.field.keys, self.judge is None).points
         found = measure(self.ground, query, index, np.zeros(len(points), int), points)
         if self.judge is not None:
-            found = found._replace(looks=self.judge(query.shapes[index], np.where(points >= 0, self.field.first[points], -1)))
+            found = found._replace(
+                looks=self.judge(query.shapes[index], np.where(points >= 0, self.field.first[points], -1))
+            )
         (low, high), radius = query.radius or (0, math.inf), np.abs(found.turn)
         fits = (found.worst <= query.tolerance) & (radius >= low) & (radius <= high)
         return found.take(fits & np.isfinite(found.chance))

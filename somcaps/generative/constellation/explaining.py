@@ -19,11 +19,11 @@ from somcaps.generative.constellation.surprise import Found, measure_each
 from somcaps.generative.constellation.templates import Layout
 
 # The beam search takes cubic time, and serves up to this many points.
-SMALL = 40
+SMALL = 64
 # It tries enough anchors to find any three parts of a template of up to this many.
 FULLY_ANCHORED = 5
-# Points closer than this, in the scene's reach, suggest a clump or repeated detections.
-HUDDLE = 0.04
+# Points closer than this share of the spacing that they would have if spread out may be repeated detections.
+HUDDLE = 0.07
 # Without a radius every pair of points is tried; with one, the pairs that an object could span.
 MAX_POINTS = 4000
 MAX_PAIRS = 2e8
@@ -82,18 +82,23 @@ def _guess(
     rows, count = frame.scenes[:, 0], frame.slots.shape[1]
     radius = None
     if query.radius is not None:
-        radius = torch.from_numpy(np.array(query.radius) / (scenes.scale * scale.unit)[rows]).to(frame.points.real)
+        radius = torch.from_numpy(np.array(query.radius) / (scenes.scale * scale.unit)[rows]).to(
+            frame.points.real
+        )
     looks = None if traits is None or frame.features is None else Looks.of(traits, frame.features)
     choice = beam_search(frame.points, query, looks, Limits(radius, query.min_parts or 3))
     chosen = choice.chosen.cpu().numpy()
     shape, points = choice.shape.cpu().numpy()[chosen], choice.points.cpu().numpy()[chosen]
     ground = ground_of(scenes, frame.scenes, frame.slots)
     found = measure_each(ground, query, np.nonzero(chosen)[0], shape, points)
-    found = found._replace(points=np.where(found.points >= 0, frame.slots[found.scene[:, None], found.points], -1))
+    found = found._replace(
+        points=np.where(found.points >= 0, frame.slots[found.scene[:, None], found.points], -1)
+    )
 
     strays = count - np.bincount(found.scene, found.number, len(rows))
-    huddled = (ground.gaps[..., 0] < HUDDLE * scale.reach[rows, None] * scale.unit[rows]).sum(1)
-    settled = tidy(found, np.full(len(rows), count)) & (strays < 3) & (huddled < 4)
+    spacing = 2 * scale.reach[rows, None] * scale.unit[rows] / math.sqrt(count)
+    huddled = (ground.gaps[..., 0] < HUDDLE * spacing).sum(1) >= max(4, count / 3)
+    settled = tidy(found, np.full(len(rows), count)) & (strays < 3 + count // 10) & ~huddled
     if query.width > FULLY_ANCHORED:
         settled[found.scene[found.chance > math.log(FALSE_ALARM)]] = False
     return found, settled

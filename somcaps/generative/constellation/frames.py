@@ -121,7 +121,11 @@ def units_of_used(points: np.ndarray, used: np.ndarray, scale: Units) -> Units:
         return scale
     centre, unit, reach = units(points, used & wide[:, None])
     rows = wide[:, None]
-    return Units(np.where(rows, centre, scale.centre), np.where(rows, unit, scale.unit), np.where(wide, reach, scale.reach))
+    return Units(
+        np.where(rows, centre, scale.centre),
+        np.where(rows, unit, scale.unit),
+        np.where(wide, reach, scale.reach),
+    )
 
 
 def frames(scenes: Scenes, mask: np.ndarray, scale: Units, sizes: Sequence[int]) -> Iterator[Frame]:

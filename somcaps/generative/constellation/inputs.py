@@ -120,9 +120,13 @@ def _stack(name: str, value: Any, axes: int) -> tuple[np.ndarray, list[int] | No
     if head.ndim < axes and head.size:
         return read_array(name, value), None
     scenes = [read_array(f"{name}[{b}]", scene) for b, scene in enumerate(value)]
-    filled = [scene for scene in scenes if scene.size] or [np.zeros((0, 2)[:axes], bool if axes == 1 else int)]
+    filled = [scene for scene in scenes if scene.size] or [
+        np.zeros((0, 2)[:axes], bool if axes == 1 else int)
+    ]
     tail = filled[0].shape[1:]
-    stacked = np.zeros((len(scenes), max(map(len, filled)), *tail), np.result_type(*{s.dtype for s in filled}))
+    stacked = np.zeros(
+        (len(scenes), max(map(len, filled)), *tail), np.result_type(*{s.dtype for s in filled})
+    )
     for b, scene in enumerate(scenes):
         if scene.size and (scene.ndim != axes or scene.shape[1:] != tail):
             expected = ", ".join(["points", *map(str, tail[: axes - 1])])
@@ -136,7 +140,9 @@ def read_array(name: str, value: Any) -> np.ndarray:
     """Return a fresh array of bool, int64, float32, float64 or complex numbers."""
     if isinstance(value, Tensor):
         value = value.detach().cpu()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).resolve_conj().resolve_neg().numpy()
+        value = (
+            (value.float() if value.dtype == torch.bfloat16 else value).resolve_conj().resolve_neg().numpy()
+        )
     if np.ma.is_masked(value):
         value = value.astype(np.float64).filled(np.nan)
     try:

@@ -56,7 +56,9 @@ def segmentation_metrics(predicted: Any, target: Any, mask: Any = None) -> dict[
     return {name: value[0] if single else value for name, value in metrics.items()}
 
 
-def object_metrics(predicted: Any, target: Any, mask: Any = None, *, overlap: float = 1.0) -> dict[str, float]:
+def object_metrics(
+    predicted: Any, target: Any, mask: Any = None, *, overlap: float = 1.0
+) -> dict[str, float]:
     """Count the objects that were found, over all scenes. It takes time and memory linear in the points.
 
     Args:
@@ -105,7 +107,11 @@ def _read_labels(predicted: Any, target: Any, mask: Any) -> tuple[Tensor, Tensor
     for name, labels in (("predicted", predicted), ("target", target)):
         if labels.is_floating_point() or labels.is_complex():
             raise TypeError(f"{name} must hold integer labels, got {labels.dtype}")
-    mask = torch.ones_like(target, dtype=torch.bool) if mask is None else check_mask(tensor("mask", mask), target.shape)
+    mask = (
+        torch.ones_like(target, dtype=torch.bool)
+        if mask is None
+        else check_mask(tensor("mask", mask), target.shape)
+    )
     return (predicted[None], target[None], mask[None], True) if single else (predicted, target, mask, False)
 
 

@@ -79,7 +79,9 @@ class ConstellationModel(nn.Module):
             if appearance.sizes != given:
                 raise ValueError(f"appearance must have the templates' sizes {given}, got {appearance.sizes}")
             means, loadings = appearance.means.split(given), appearance.loadings.split(given)
-            appearance = PartAppearance([means[k] for k in ids], [loadings[k] for k in ids], noise=appearance.noise)
+            appearance = PartAppearance(
+                [means[k] for k in ids], [loadings[k] for k in ids], noise=appearance.noise
+            )
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point type, got {dtype}")
         self.appearance = appearance
@@ -149,14 +151,18 @@ class ConstellationModel(nn.Module):
                 raise ValueError(f"{name} needs start='ransac', got start='random'")
         if features is not None and self.appearance is None:
             raise ValueError("features need a model built with appearance=PartAppearance(...), got none")
-        scenes = read_scenes(points, mask, features, 0 if self.appearance is None else self.appearance.means.shape[1])
+        scenes = read_scenes(
+            points, mask, features, 0 if self.appearance is None else self.appearance.means.shape[1]
+        )
         if random and method == "sinkhorn":
             reason = "from a random start, sinkhorn needs a part for every point; use start='ransac'"
             check_count(scenes.mask, len(self.parts), reason)
         if method != "ransac":
             limit = MAX_RESPONSIBILITIES // len(self.parts)
             limit = min(limit, math.isqrt(MAX_RESPONSIBILITIES)) if None in self.copies else limit
-            check_count(scenes.mask, limit, f"{method} holds a matrix of points by parts; use method='ransac'")
+            check_count(
+                scenes.mask, limit, f"{method} holds a matrix of points by parts; use method='ransac'"
+            )
 
         objects = np.arange(len(self.sizes))
         layout, traits = self._lay_out(objects, features is not None)
@@ -181,7 +187,9 @@ class ConstellationModel(nn.Module):
             if method == "ransac":
                 report.score(scale)
             else:
-                report.refine(used, scale, Variational(method == "mixture", restarts if random else None, seed))
+                report.refine(
+                    used, scale, Variational(method == "mixture", restarts if random else None, seed)
+                )
         return report.result(self._template_ids()[objects])
 
     def _template_ids(self) -> np.ndarray:
@@ -235,7 +243,9 @@ class ConstellationModel(nn.Module):
         restarts, steps = check_int("restarts", restarts), check_int("steps", steps)
         tolerance, seed = check_number("tolerance", tolerance, 0, strict=True), check_int("seed", seed, 0)
         scenes = read_scenes(points, mask)
-        check_count(scenes.mask, MAX_POINTS_TO_LEARN, "learning takes cubic time, so cut the scene into tiles")
+        check_count(
+            scenes.mask, MAX_POINTS_TO_LEARN, "learning takes cubic time, so cut the scene into tiles"
+        )
         with no_autocast(scenes.device), no_autocast(torch.device("cpu")):
             return cls(learn(scenes, sizes, copies, restarts, steps, tolerance, seed))
 
@@ -245,7 +255,10 @@ class ConstellationModel(nn.Module):
 
 def _enough_objects(found: Found, query: Query, layout: Layout, unbounded: np.ndarray) -> np.ndarray:
     """Return the model's objects, with those of unknown number repeated as often as any scene needs."""
-    repeats, kinds = np.ones(len(unbounded), int), np.array([shape.kind for shape in query.shapes])[found.shape]
+    repeats, kinds = (
+        np.ones(len(unbounded), int),
+        np.array([shape.kind for shape in query.shapes])[found.shape],
+    )
     for kind, objects in enumerate(layout.kinds):
         most = np.bincount(found.scene[kinds == kind]).max(initial=0)
         repeats[objects[unbounded[objects].argmax()]] += max(0, most - len(objects))
@@ -271,13 +284,21 @@ def _check_copies(copies: Any, templates: int) -> tuple[int | None, ...]:
 def _check_radius(radius: Any) -> tuple[float, float] | None:
     if radius is None:
         return None
-    if not hasattr(radius, "__len__") or isinstance(radius, str) or getattr(radius, "ndim", 1) != 1 or len(radius) != 2:
+    if (
+        not hasattr(radius, "__len__")
+        or isinstance(radius, str)
+        or getattr(radius, "ndim", 1) != 1
+        or len(radius) != 2
+    ):
         raise TypeError(f"radius must be a pair (smallest, largest), got {radius!r}")
     low, high = (
-        check_number(f"radius[{k}]", end.item() if getattr(end, "ndim", 1) == 0 else end, 0) for k, end in enumerate(radius)
+        check_number(f"radius[{k}]", end.item() if getattr(end, "ndim", 1) == 0 else end, 0)
+        for k, end in enumerate(radius)
     )
     if low >= high:
-        raise ValueError(f"radius must be (smallest, largest) with room for noise between them, got {radius!r}")
+        raise ValueError(
+            f"radius must be (smallest, largest) with room for noise between them, got {radius!r}"
+        )
     return low, high
 
 

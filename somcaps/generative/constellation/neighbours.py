@@ -70,14 +70,18 @@ class Field:
         for start in range(0, len(places), step):
             chunk = places[start : start + step, None]
             gaps = np.square(chunk.real - self.points.real) + np.square(chunk.imag - self.points.imag)
-            index[start : start + step] = gaps.argmin(1)[:, None] if count == 1 else gaps.argsort(1)[:, :count]
+            index[start : start + step] = (
+                gaps.argmin(1)[:, None] if count == 1 else gaps.argsort(1)[:, :count]
+            )
         return np.abs(places[:, None] - self.points[index]), index
 
     def within(self, centre: complex, reach: float) -> np.ndarray:
         """Return the indices of the points within ``reach`` of ``centre``, in rising order."""
         if self._tree is None or reach == np.inf:
             return np.flatnonzero(np.abs(self.points - centre) <= reach)
-        return np.array(self._tree.query_ball_point((centre.real, centre.imag), reach, return_sorted=True), int)
+        return np.array(
+            self._tree.query_ball_point((centre.real, centre.imag), reach, return_sorted=True), int
+        )
 
     def pairs_within(self, reach: float) -> float:
         """Return about how many ordered pairs lie within ``reach``, from a sample of 256 points."""

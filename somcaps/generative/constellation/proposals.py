@@ -97,7 +97,12 @@ def _anchor_orders(parts: tuple[complex, ...]) -> list[list[int]]:
 
 
 def propose(
-    points: Tensor, template: Tensor, affinity: Tensor | None, tolerance: float, count: int, limits: Limits = ANY
+    points: Tensor,
+    template: Tensor,
+    affinity: Tensor | None,
+    tolerance: float,
+    count: int,
+    limits: Limits = ANY,
 ) -> Candidates:
     """Try every ordered pair of points on every anchor pair, and keep the best ``count`` candidates.
 
@@ -202,9 +207,7 @@ def _match(
     return cost, nearest
 
 
-def refit(
-    parts: Any, offsets: Any, seen: Any, shortest: int
-) -> tuple[Any, Any, Any, Any]:
+def refit(parts: Any, offsets: Any, seen: Any, shortest: int) -> tuple[Any, Any, Any, Any]:
     """Fit a pose by least squares to every prefix of the matches, from the ``shortest`` index on.
 
     ``offsets`` are residuals of the two-point pose in the template's own frame. Being small, they lose no

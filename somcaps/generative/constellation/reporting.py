@@ -47,7 +47,11 @@ class Report:
         batch, objects = len(scenes.mask), (len(scenes.mask), len(layout.spans))
         self.matches = np.full(scenes.mask.shape, -1)
         self.shift, self.turn = np.zeros(objects, complex), np.zeros(objects, complex)
-        self.presence, self.errors, self.chance = np.zeros(objects), np.zeros(objects), np.full(objects, np.inf)
+        self.presence, self.errors, self.chance = (
+            np.zeros(objects),
+            np.zeros(objects),
+            np.full(objects, np.inf),
+        )
         self.mirrored, self.elbo = np.zeros(objects, bool), np.zeros(batch)
         self.latents = None if traits is None else np.zeros((*objects, traits.loadings.shape[2]))
         self.responsibilities: Tensor | None = None
@@ -109,7 +113,11 @@ class Report:
         for frame in frames(self.scenes, mask, scale, self.layout.sizes.tolist()):
             layout = self._posed_layout(frame.scenes[:, 0])
             layout = layout.with_parts(layout.parts.to(frame.points))
-            looks = None if self.traits is None or frame.features is None else Looks.of(self.traits, frame.features)
+            looks = (
+                None
+                if self.traits is None or frame.features is None
+                else Looks.of(self.traits, frame.features)
+            )
             used = torch.ones_like(frame.points, dtype=torch.bool)
             problem = Problem(frame.points, used, layout, looks, options.mixture)
             if options.restarts is None:
@@ -180,7 +188,10 @@ class Report:
             latents=None if self.latents is None else tensor(self.latents),
         )
         result.matches, result.mirrored = tensor(self.matches), tensor(self.mirrored)
-        result.errors, result.surprise = tensor(scenes.scale * self.errors), tensor(-self.chance / math.log(10))
+        result.errors, result.surprise = (
+            tensor(scenes.scale * self.errors),
+            tensor(-self.chance / math.log(10)),
+        )
         result.template_ids = torch.from_numpy(template_ids).to(scenes.device)
         result.sizes = tuple(self.layout.sizes.tolist())
         return result

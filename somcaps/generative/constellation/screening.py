@@ -144,7 +144,9 @@ class _Sweep:
         usual = np.median(spacing)
         levels = np.rint(np.log2(spacing / usual))
         self.spacing = usual * 2**levels
-        self.tiles = [t for level in np.unique(levels) for t in _tiles(field.points, np.flatnonzero(levels == level))]
+        self.tiles = [
+            t for level in np.unique(levels) for t in _tiles(field.points, np.flatnonzero(levels == level))
+        ]
         self.rank = np.argsort(np.concatenate(self.tiles))
 
     def run(self) -> Iterator[dict[int, Seeds]]:
@@ -181,7 +183,9 @@ class _Sweep:
                 weights = np.stack([probe.weights, 1 - probe.weights])[..., None] / cell
                 left, right = grid.cells(weights[::-1] * own), grid.cells(weights * others)
                 for way, anchor in enumerate((probe.anchor, probe.anchor[::-1])):
-                    first, second = grid.passing(left[way], right[way], rows[fits], columns[fits], probe.needed)
+                    first, second = grid.passing(
+                        left[way], right[way], rows[fits], columns[fits], probe.needed
+                    )
                     pairs = np.stack([tile[first], partners[second]], 1)
                     found.setdefault(probe.shape, []).append(Seeds(pairs, anchor[None].repeat(len(pairs), 0)))
         return {index: _join(batches) for index, batches in found.items()}

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from somcaps.generative.constellation.appearance import Looks
-from somcaps.generative.constellation.proposals import ANY, Candidates, Limits, best_distinct, hash_keys, propose
+from somcaps.generative.constellation.proposals import (
+    ANY,
+    Candidates,
+    Limits,
+    best_distinct,
+    hash_keys,
+    propose,
+)
 from somcaps.generative.constellation.scoring import clutter, evidence, promise
 from somcaps.generative.constellation.shapes import Query, list_shapes
 from somcaps.generative.constellation.templates import Layout

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from somcaps.generative.constellation.neighbours import Field
-from somcaps.generative.constellation.scoring import NOISE_FLOOR
+from somcaps.generative.constellation.scoring import MISSING_COST, NOISE_FLOOR
 from somcaps.generative.constellation.shapes import Query
 from somcaps.generative.constellation.surprise import Found
 
@@ -15,10 +15,10 @@ FALSE_ALARM = 0.05
 # A point this close to an object's, in its radii, may be a repeated detection of it.
 REPEAT = 0.05
 
-# A tidy scene's priors, in nats, chosen on generated scenes.
-POINT_VALUE = 2.5
-MISSING_COST = 2.0
-ROUNDS, SWEEPS = 3, 30
+# What a point of a tidy scene is worth once it is explained, in nats; chosen on generated scenes.
+POINT_VALUE = 4.0
+# Estimates of the noise, and steps of belief propagation after each.
+ROUNDS, SWEEPS = 2, 30
 # In a tidy scene, the doubtful objects' variance is at most this many times that of the others.
 UNEVEN = 50.0
 
@@ -42,7 +42,9 @@ def take_in_order(found: Found, field: Field, query: Query) -> tuple[np.ndarray,
         if not supply[kinds[shape]] or any(left[point] < own.count(point) for point in own):
             continue
         echoes = Counter(
-            other for point in own for other in {o for o, gap in shadows.get(point, ()) if gap <= repeats[row]}
+            other
+            for point in own
+            for other in {o for o, gap in shadows.get(point, ()) if gap <= repeats[row]}
         )
         if echoes and max(echoes.values()) >= max(3, len(own) // 2 + 1):
             continue
@@ -52,7 +54,9 @@ def take_in_order(found: Found, field: Field, query: Query) -> tuple[np.ndarray,
                 points[part], left[point] = copies[ends[point] - left[point]], left[point] - 1
                 shadows.setdefault(point, []).append((row, 0.0))
                 for place in range(field.gaps[point].searchsorted(repeats[row])):
-                    shadows.setdefault(field.neighbours[point, place], []).append((row, field.gaps[point, place]))
+                    shadows.setdefault(field.neighbours[point, place], []).append(
+                        (row, field.gaps[point, place])
+                    )
         taken.append(row)
         handed.append(points)
     return np.array(taken, int), np.array(handed, int).reshape(-1, query.width)
@@ -92,7 +96,9 @@ def cover(found: Found, field: Field, query: Query) -> Found:
     factorials = np.array([math.lgamma(max(count, 1)) for count in range(query.width + 1)])
     # Taking the fit out of ``chance`` leaves the volume of the poses from which these points could come.
     volume = found.chance - spare * np.log(np.pi * (found.error + 1e-10)) + factorials[spare + 1]
-    gain = math.log(len(field)) - volume + POINT_VALUE * number - MISSING_COST * (sizes - number) + found.looks
+    gain = (
+        math.log(len(field)) - volume + POINT_VALUE * number - MISSING_COST * (sizes - number) + found.looks
+    )
 
     odds = gain + factorials[spare] - spare * np.log(np.pi * error)
     for step in range(ROUNDS + 1):
@@ -100,7 +106,7 @@ def cover(found: Found, field: Field, query: Query) -> Found:
         chosen = order[take_in_order(found.take(order), field, query)[0]]
         if step == ROUNDS or not spare[chosen].any():
             break
-        variance = np.quantile(error[chosen] / np.maximum(spare[chosen], 1), 0.6)
+        variance = np.quantile(error[chosen] / np.maximum(spare[chosen], 1), 0.7)
         weights = gain - spare * math.log(math.pi * variance) - error / variance
         odds = np.full(len(gain), -np.inf)
         odds[weights > 0] = beliefs(found.points[weights > 0], weights[weights > 0])

@@ -90,6 +90,8 @@ def _anchors(parts: Sequence[complex], seen: int) -> np.ndarray:
     deals = []
     for start in range(min(len(parts), 16)):
         order = around[start:] + around[:start]
-        deals.append([pair for group in range(seen - 1) for pair in combinations(order[group :: seen - 1], 2)])
+        deals.append(
+            [pair for group in range(seen - 1) for pair in combinations(order[group :: seen - 1], 2)]
+        )
     best = max(deals, key=lambda pairs: -sum(1 / (abs(parts[a] - parts[b]) + SAME) ** 2 for a, b in pairs))
     return np.array([(a, b) for a, b in best if abs(parts[a] - parts[b]) > SAME], int).reshape(-1, 2)

@@ -92,7 +92,9 @@ def measure(ground: Ground, query: Query, index: int, scene: np.ndarray, points:
     return Found(scene, np.full(len(scene), index), padded, *fit, chance, np.zeros(len(scene)))
 
 
-def measure_each(ground: Ground, query: Query, scene: np.ndarray, shape: np.ndarray, points: np.ndarray) -> Found:
+def measure_each(
+    ground: Ground, query: Query, scene: np.ndarray, shape: np.ndarray, points: np.ndarray
+) -> Found:
     """`measure` objects of any ``shape`` ``(H,)``. They come back sorted by it, and otherwise in their order."""
     found = []
     for index in np.unique(shape).tolist():
@@ -109,7 +111,9 @@ def _density(places: np.ndarray, seen: np.ndarray, gaps: np.ndarray, radius: np.
     """
     apart = np.abs(places[:, :, None] - places[:, None])
     apart = np.where(seen[:, None] & ~np.eye(seen.shape[1], dtype=bool), apart, np.inf).min(2)
-    reach = np.maximum(np.minimum(apart, gaps[..., -1]), SMALLEST_DISC * np.minimum(radius[:, None], gaps[..., -1]))
+    reach = np.maximum(
+        np.minimum(apart, gaps[..., -1]), SMALLEST_DISC * np.minimum(radius[:, None], gaps[..., -1])
+    )
     reach = np.where(reach > 0, reach, radius[:, None])
     inside = (gaps < 0.999 * reach[..., None]).sum(2)
     # At the edge of a scene or a clump, much of the disc is empty. Less of a smaller one is.
