@@ -193,3 +193,13 @@ def test_bad_parameters_are_named(loc, kappa, error, message):
 def test_a_value_off_the_sphere_is_refused():
     with pytest.raises(ValueError, match="UnitSphere"):
         VonMisesFisher(torch.ones(3), 1.0, validate_args=True).log_prob(torch.ones(3))
+
+
+@pytest.mark.parametrize("dim", [3, 16, 128])
+def test_kl_divergence_holds_up_at_a_large_concentration_in_float32(dim):
+    loc = direction(dim, dtype=torch.float32)
+    ratios = torch.tensor([1 + 2**-23, 1 - 2**-23, 1.01, 2.0], dtype=torch.float64)
+    got = kl_divergence(VonMisesFisher(loc, 1e5), VonMisesFisher(loc, 1e5 * ratios.float()))
+    assert (got >= 0).all()
+    # So concentrated, the two are Gaussians in dim - 1 dimensions.
+    assert_close(got.double(), (dim - 1) / 2 * (ratios - 1 - ratios.log()), atol=1e-7, rtol=2e-3)

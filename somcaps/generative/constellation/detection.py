@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from somcaps.generative.constellation.matching import Matches, grow, regrow
-from somcaps.generative.constellation.neighbours import Field
+from somcaps.generative.constellation.neighbours import FEW, Field
 from somcaps.generative.constellation.screening import Seeds, screen, seeds_between
 from somcaps.generative.constellation.selection import (
     FALSE_ALARM,
@@ -33,7 +33,7 @@ Judge = Callable[[Shape, np.ndarray], np.ndarray]
 
 def may_be_tidy(query: Query, counts: np.ndarray) -> np.ndarray:
     """Return whether the objects could explain scenes of so many points, and the user lets that suffice."""
-    return (2 * query.capacity >= counts) & (query.false_alarm is None)
+    return (counts <= min(2 * query.capacity, 1.25 * (query.capacity + 2))) & (query.false_alarm is None)
 
 
 def detect(
@@ -68,6 +68,8 @@ def detect(
 
 
 def _hand_out(found: Found, field: Field, query: Query) -> Found:
+    if len(found.scene) == 0:
+        return found
     rows, points = take_in_order(found, field, query)
     return found.take(rows)._replace(points=points)
 
@@ -93,8 +95,9 @@ class _Search:
         found = []
         for index, group in groups.items():
             candidates = self._weigh(index, group)
+            # A pose from two points places the other parts roughly, and among many points may miss some.
             partial = candidates.number < len(query.shapes[index].parts)
-            if len(field) > 24 and partial.any():
+            if len(field) > FEW and partial.any():
                 again = regrow(field, query, index, candidates.shift[partial], candidates.turn[partial])
                 found.append(self._weigh(index, [again]))
             found.append(candidates)

@@ -11,7 +11,7 @@ from somcaps.generative.constellation.frames import WIDE, Frame, Units, check_co
 from somcaps.generative.constellation.inputs import Scenes
 from somcaps.generative.constellation.neighbours import Field, tree_class
 from somcaps.generative.constellation.proposals import Limits
-from somcaps.generative.constellation.screening import reach
+from somcaps.generative.constellation.screening import effort, reach
 from somcaps.generative.constellation.search import beam_search
 from somcaps.generative.constellation.selection import FALSE_ALARM, tidy
 from somcaps.generative.constellation.shapes import Query, Shape
@@ -27,6 +27,8 @@ HUDDLE = 0.07
 # Without a radius every pair of points is tried; with one, the pairs that an object could span.
 MAX_POINTS = 4000
 MAX_PAIRS = 2e8
+# A low ``min_parts`` may ask for this many look-ups for a template, a few minutes' work.
+MAX_EFFORT = 5e10
 
 
 def check_size(scenes: Scenes, query: Query) -> None:
@@ -36,7 +38,9 @@ def check_size(scenes: Scenes, query: Query) -> None:
         reason = "pass radius=(smallest, largest), the range of the objects' root-mean-square radii"
         check_count(scenes.mask, MAX_POINTS, f"without a radius every pair is tried; {reason}")
     tree_class(int(counts.max(initial=0)))
-    for row in np.flatnonzero(counts.astype(float) ** 2 > MAX_PAIRS).tolist():
+    for row in np.flatnonzero(
+        counts > (math.isqrt(int(MAX_PAIRS)) if query.min_parts is None else SMALL)
+    ).tolist():
         farthest = reach(query.in_units(scenes.scale[row, 0]))
         pairs = Field(scenes.points[row, scenes.mask[row]]).pairs_within(farthest)
         if pairs > MAX_PAIRS:
@@ -44,6 +48,14 @@ def check_size(scenes: Scenes, query: Query) -> None:
                 f"radius must leave at most {MAX_PAIRS:.0e} pairs of points within an object's reach, got about "
                 f"{pairs:.1e} in scene {row} with radius={query.radius}; lower the largest radius, keep only "
                 "the strongest points, or cut the scene into overlapping tiles"
+            )
+        sizes = {len(shape.parts) for shape in query.shapes} if query.min_parts else set()
+        if any(
+            effort(size, query.min_parts, max(pairs, 1.0), int(counts[row])) > MAX_EFFORT for size in sizes
+        ):
+            raise ValueError(
+                f"min_parts={query.min_parts} would take over {MAX_EFFORT:.0e} look-ups for a template among the "
+                f"{counts[row]} points of scene {row}; raise it, leave it out, or narrow the radius"
             )
 
 

@@ -17,7 +17,6 @@ class Matches(NamedTuple):
 
     points: np.ndarray  # (H, parts), the point at each part, or -1
     chance: np.ndarray  # (H,), a quick estimate, from the density about one point
-    turn: np.ndarray  # (H,), complex
 
     def take(self, index: np.ndarray) -> "Matches":
         """Keep the rows at ``index``."""
@@ -26,8 +25,7 @@ class Matches(NamedTuple):
     def distinct(self, keys: np.ndarray, as_sets: bool) -> "Matches":
         """Keep the best of those with the same points, in the same order unless ``as_sets``."""
         weights = 1 if as_sets else 2 * np.arange(self.points.shape[1]) + 1
-        # A symmetric template's placements tie, and the least rotation is preferred.
-        order = np.argsort(self.chance - 0.01 * np.cos(np.angle(self.turn)))
+        order = np.argsort(self.chance)
         return self.take(order[np.unique((keys[self.points[order]] * weights).sum(1), return_index=True)[1]])
 
 
@@ -82,7 +80,7 @@ def _choose(
     seen = (gaps[rows, order] <= query.tolerance * np.abs(turn)[:, None]) & ~_repeated(nearest)
     with np.errstate(all="ignore"):
         offsets = (field.points[nearest] - predicted[rows, order]) * (1 / turn)[:, None]
-        number, scatter, stretch, error = refit(shape.parts[order], offsets, seen, fewest - 1)
+        number, scatter, _, error = refit(shape.parts[order], offsets, seen, fewest - 1)
         number = number.astype(int)
         density = np.minimum(*field.density[nearest[:, :2]].T)
         crowding = np.log(np.maximum(density * abs2(turn), size / 12))[:, None]
@@ -98,4 +96,4 @@ def _choose(
     points = np.empty((len(row), size), int)
     kept = seen[row] & (np.arange(size) < last[:, None] + fewest)
     points[np.arange(len(row))[:, None], order[row]] = np.where(kept, nearest[row], -1)
-    return Matches(points, chance[row, last], turn[row] * stretch[row, last])
+    return Matches(points, chance[row, last])

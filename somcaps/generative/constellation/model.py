@@ -172,7 +172,7 @@ class ConstellationModel(nn.Module):
         query = Query(shapes, supply, tolerance, radius, min_parts, false_alarm)
         if not random:
             check_size(scenes, query)
-        with no_autocast(scenes.device), no_autocast(torch.device("cpu")):
+        with torch.inference_mode(), no_autocast(scenes.device), no_autocast(torch.device("cpu")):
             used = without_far(scenes.points, scenes.mask)
             scale = units(scenes.points, used)
             found = Found.join([], query.width) if random else explain(scenes, used, scale, query, traits)

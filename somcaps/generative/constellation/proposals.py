@@ -10,6 +10,7 @@ from torch import Tensor
 
 from somcaps.generative.constellation.frames import BUDGET
 from somcaps.generative.constellation.scoring import object_gain, promise
+from somcaps.generative.constellation.shapes import Orders, unlike
 from somcaps.generative.constellation.templates import abs2
 
 # Weighs distance against appearance when a part picks its point.
@@ -21,10 +22,11 @@ MAX_ROOM = 50
 
 
 class Limits(NamedTuple):
-    """What the user admits as an object."""
+    """What narrows the search: what the user admits as an object, and the template's symmetry."""
 
     radius: Tensor | None = None  # (B, 2), the smallest and the largest
     parts: int = 3
+    turns: Orders = ()  # as in Shape.orders; of placements that differ by one, any may be returned
 
 
 ANY = Limits()
@@ -74,16 +76,16 @@ def hash_keys(count: int, device: torch.device) -> Tensor:
     return torch.randint(2**52, (count,), generator=torch.Generator().manual_seed(0), device="cpu").to(device)
 
 
-def anchor_orders(template: Tensor) -> Tensor:
+def anchor_orders(template: Tensor, turns: Orders) -> Tensor:
     """Return orderings ``(A, parts)`` that each begin with a pair of parts to match first.
 
     Distant pairs fix a pose best. The pairs are spread over the parts, since any part may be missing.
     """
-    return torch.tensor(_anchor_orders(tuple(template.tolist())), device=template.device)
+    return torch.tensor(_anchor_orders(tuple(template.tolist()), turns), device=template.device)
 
 
 @lru_cache(maxsize=4096)
-def _anchor_orders(parts: tuple[complex, ...]) -> list[list[int]]:
+def _anchor_orders(parts: tuple[complex, ...], turns: Orders) -> list[list[int]]:
     length = {(i, j): round(abs(parts[i] - parts[j]), 4) for i, j in combinations(range(len(parts)), 2)}
     pairs = [pair for pair in length if length[pair] > 0]
     uses: Counter[int] = Counter()
@@ -93,7 +95,7 @@ def _anchor_orders(parts: tuple[complex, ...]) -> list[list[int]]:
         pairs.remove(pair)
         uses.update(pair)
         orders.append([*pair, *(n for n in range(len(parts)) if n not in pair)])
-    return orders
+    return [orders[place] for place in unlike(orders, turns)] if turns else orders
 
 
 def propose(
@@ -114,7 +116,7 @@ def propose(
         count: Candidates to keep.
         limits: What else a candidate must meet.
     """
-    num_points, orders = points.shape[1], anchor_orders(template)
+    num_points, orders = points.shape[1], anchor_orders(template, limits.turns)
     pairs = (~torch.eye(num_points, dtype=torch.bool, device=points.device)).nonzero()
     found = []
     for chunk in pairs.split(max(1, BUDGET // (orders.numel() * max(num_points, len(template))))):

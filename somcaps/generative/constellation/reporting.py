@@ -54,7 +54,7 @@ class Report:
         )
         self.mirrored, self.elbo = np.zeros(objects, bool), np.zeros(batch)
         self.latents = None if traits is None else np.zeros((*objects, traits.loadings.shape[2]))
-        self.responsibilities: Tensor | None = None
+        self.responsibilities: np.ndarray | None = None
 
     def enter(self, found: Found) -> None:
         """Give each of ``found`` an object of its kind, in the order of their first points."""
@@ -108,7 +108,9 @@ class Report:
                 f"the centre, got {scale.reach.max() / SPACING:.3g} in scene {scale.reach.argmax()}; use method='ransac'"
             )
         shape = (*self.matches.shape, len(self.owner))
-        self.responsibilities = torch.zeros(shape, dtype=self.scenes.dtype, device="cpu")
+        self.responsibilities = np.zeros(
+            shape, np.float64 if self.scenes.dtype == torch.float64 else np.float32
+        )
         holders = np.full((shape[0], shape[2]), -1)
         for frame in frames(self.scenes, mask, scale, self.layout.sizes.tolist()):
             layout = self._posed_layout(frame.scenes[:, 0])
@@ -141,7 +143,7 @@ class Report:
         if self.latents is not None and problem.looks is not None:
             self.latents[rows] = problem.looks.posterior(resp, layout)[0].cpu().numpy()
         if self.responsibilities is not None:
-            self.responsibilities.numpy()[frame.scenes, frame.slots] = resp.cpu().numpy()
+            self.responsibilities[frame.scenes, frame.slots] = resp.cpu().numpy()
         part = _likeliest(resp, layout)[1].masked_fill(~resp.any(-1), -1).cpu().numpy()
         self.matches[frame.scenes, frame.slots] = part
         claims = np.where(part[..., None] == np.arange(len(self.owner)), resp.cpu().numpy(), 0)
@@ -169,8 +171,8 @@ class Report:
         """Return the explanation in the user's units, type and device."""
         scenes, present = self.scenes, self.presence > 0
 
-        def tensor(values: np.ndarray | Tensor) -> Tensor:
-            whole = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+        def tensor(values: np.ndarray) -> Tensor:
+            whole = torch.from_numpy(values)
             whole = whole.to(scenes.dtype) if whole.is_floating_point() else whole
             return (whole[0] if scenes.single else whole).to(scenes.device)
 

@@ -98,6 +98,14 @@ def _join(batches: list[Seeds]) -> Seeds:
     return Seeds(*map(np.concatenate, zip(*batches, strict=True)))
 
 
+def effort(size: int, min_parts: int | None, pairs: float, count: int) -> float:
+    """Return about how much work a template takes, in look-ups. Growing a seed takes 400 for each part."""
+    return sum(
+        pairs * _count_anchors(size, seen) * size * (1 + 400 * _passing(size - 2, seen - 2, coverage or 0.99))
+        for seen, coverage in _plan(size, min_parts, pairs, count)
+    )
+
+
 def _count_anchors(size: int, seen: int) -> int:
     return sum(math.comb(len(range(group, size, seen - 1)), 2) for group in range(seen - 1))
 
@@ -238,6 +246,10 @@ class _Grid:
         self, left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray, needed: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the pairs for which at least ``needed`` of ``left[:, row] + right[:, column]`` are marked."""
+        if len(rows) * len(left) <= 2**14:
+            cells = (left.take(rows, 1) + right.take(columns, 1)) & self._last
+            enough = self._table.take(cells).sum(0) >= needed
+            return rows[enough], columns[enough]
         hits = np.zeros(len(rows), np.uint8 if len(left) < 256 else np.int32)
         for part in range(len(left)):
             cells = left[part].take(rows, mode="clip")

@@ -38,7 +38,7 @@ def search(points: Tensor, layout: Layout, looks: Looks | None, tolerance: float
         Responsibilities ``(B, M, N)`` of zeros and ones, and their log odds against pure clutter ``(B,)``.
     """
     supply: list[float] = [len(objects) for objects in layout.kinds]
-    query = Query(list_shapes(layout, False, True), supply, tolerance, None, None, None)
+    query = Query(list_shapes(layout, False, False), supply, tolerance, None, None, None)
     choice = beam_search(points, query, looks, ANY)
     resp = _assign(choice.points, choice.shape, choice.chosen, layout, points.shape[1])
     return resp.to(choice.odds), choice.odds
@@ -52,6 +52,7 @@ def beam_search(points: Tensor, query: Query, looks: Looks | None, limits: Limit
     for shape in query.shapes:
         own = None if affinity is None else affinity[..., shape.span]
         template = torch.from_numpy(shape.parts).to(points)
+        limits = limits._replace(turns=shape.orders)
         found = propose(points, template, own, query.tolerance, CANDIDATES_PER_POINT * count, limits)
         gain = found.gain if looks is None else found.gain + looks.together(found.points, shape.span)
         padded = torch.nn.functional.pad(found.points, (0, query.width - len(template)), value=-1)

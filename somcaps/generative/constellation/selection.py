@@ -19,8 +19,9 @@ REPEAT = 0.05
 POINT_VALUE = 4.0
 # Estimates of the noise, and steps of belief propagation after each.
 ROUNDS, SWEEPS = 2, 30
-# In a tidy scene, the doubtful objects' variance is at most this many times that of the others.
-UNEVEN = 50.0
+# In a tidy scene, doubtful objects have at most this many times the variance of the others, and are at most
+# this many times smaller.
+ROUGHER, SMALLER = 50.0, 15.0
 
 
 def take_in_order(found: Found, field: Field, query: Query) -> tuple[np.ndarray, np.ndarray]:
@@ -79,6 +80,8 @@ def significant(found: Found, field: Field, query: Query, false_alarm: float) ->
     """
     most = min(sum(query.supply), len(field.index) // 3)
     found = found.take(doubt(found) <= math.log(false_alarm * max(most, 1)))
+    if len(found.scene) == 0:
+        return found
     found = found.take(np.argsort(ranking(found)))
     found = found.take(take_in_order(found, field, query)[0])
     order = np.argsort(doubt(found))
@@ -133,7 +136,7 @@ def tidy(found: Found, counts: np.ndarray) -> np.ndarray:
     """Return whether each scene, of ``counts`` points, is explained well enough to trust its doubtful objects.
 
     The objects must hold half of the points. Those that are not surprising by themselves must together be
-    better than clutter's usual best, and if they are few, not much rougher than the others.
+    better than clutter's usual best, and if they are few, not much rougher or smaller than the others.
     """
 
     def total(values: np.ndarray) -> np.ndarray:
@@ -146,10 +149,14 @@ def tidy(found: Found, counts: np.ndarray) -> np.ndarray:
     # The log of how many sets of equally good objects clutter would hold.
     together = total(np.where(doubtful, found.chance, 0)) - [math.lgamma(k + 1) for k in objects.tolist()]
     # This admits the paper's noisiest scenes, and fades as strays show that the scene is not one of them.
-    slack = np.minimum(1 + 5 * objects, 12 + objects) * np.clip((5 + counts // 10 - strays) / 3, 0, 1)
+    slack = np.minimum(1 + 4.5 * objects, 11 + objects) * np.maximum(
+        1 - strays / np.maximum(6, counts / 5), 0
+    )
 
     error = found.error + 2 * NOISE_FLOOR**2 * spare
     sure = total(spare * ~doubtful)
-    rough = total(error * doubtful) * sure > UNEVEN * total(error * ~doubtful) * total(spare * doubtful)
-    uneven = rough & (sure >= 2) & (objects <= 3)
+    rough = total(error * doubtful) * sure > ROUGHER * total(error * ~doubtful) * total(spare * doubtful)
+    radius = np.abs(found.turn)
+    tiny = SMALLER * total(radius * doubtful) * total(~doubtful) < total(radius * ~doubtful) * objects
+    uneven = (rough | tiny) & (sure >= 2) & (objects <= 3)
     return (2 * strays <= counts) & (together <= slack) & ~uneven & np.isfinite(total(found.chance))

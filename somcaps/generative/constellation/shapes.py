@@ -11,7 +11,9 @@ import numpy as np
 from somcaps.generative.constellation.templates import Layout
 
 # Parts this close, in object radii, are in the same place.
-SAME = 1e-4
+SAME = 3e-6
+
+Orders = tuple[tuple[int, ...], ...]
 
 
 class Shape(NamedTuple):
@@ -22,6 +24,7 @@ class Shape(NamedTuple):
     kind: int  # its group in Layout.kinds
     mirrored: bool
     symmetry: int  # how many turns map it onto itself
+    orders: Orders  # where each such turn takes the parts; only the identity if appearance tells them apart
 
 
 class Query(NamedTuple):
@@ -60,30 +63,41 @@ def list_shapes(layout: Layout, mirror: bool, plain: bool) -> list[Shape]:
         span = layout.spans[objects[0]]
         parts = everything[span]
         key = tuple(parts.tolist())
-        symmetry = max(1, _overlays(key, False))
-        shapes.append(Shape(parts, span, kind, False, symmetry))
+        turns = _overlays(key, False)
+        orders = turns if plain and turns else (tuple(range(len(parts))),)
+        shapes.append(Shape(parts, span, kind, False, max(1, len(turns)), orders))
         if mirror and not (plain and _overlays(key, True)):
-            shapes.append(Shape(parts.conj(), span, kind, True, symmetry))
+            shapes.append(shapes[-1]._replace(parts=parts.conj(), mirrored=True))
     return shapes
 
 
 @lru_cache(maxsize=4096)
-def _overlays(template: tuple[complex, ...], mirrored: bool) -> int:
-    """Count the turns that lay a centred template, or its mirror image, on the template."""
+def _overlays(template: tuple[complex, ...], mirrored: bool) -> Orders:
+    """Return, for each turn that lays a centred template or its mirror image on it, where the parts land."""
     parts = np.array(template)
     moved = parts.conj() if mirrored else parts
-    outer = moved[np.abs(moved).argmax()]
-    turns = np.unique(parts[np.abs(np.abs(parts) - abs(outer)) < SAME]) / outer
-    return sum(bool(np.abs(turn * moved[:, None] - parts).min(1).max() < SAME) for turn in turns)
+    outer, orders = moved[np.abs(moved).argmax()], []
+    for turn in parts[np.abs(np.abs(parts) - abs(outer)) < SAME] / outer:
+        gaps = np.abs(turn * moved[:, None] - parts)
+        order = tuple(gaps.argmin(1).tolist())
+        if gaps.min(1).max() < SAME and len(set(order)) == len(parts):
+            orders.append(order)
+    return tuple(orders)
+
+
+def unlike(pairs: Sequence[Sequence[int]], orders: Orders) -> list[int]:
+    """Return the places of the ``pairs`` of parts that no turn of the template makes from an earlier one."""
+    classes = [min(sorted((order[pair[0]], order[pair[1]])) for order in orders) for pair in pairs]
+    return [place for place, own in enumerate(classes) if len(orders) == 1 or own not in classes[:place]]
 
 
 def anchors(shape: Shape, seen: int) -> np.ndarray:
-    """Return pairs of parts ``(A, 2)`` such that any ``seen`` parts include one of the pairs."""
-    return _anchors(tuple(shape.parts.tolist()), seen)
+    """Return pairs of parts ``(A, 2)`` such that any ``seen`` parts include one, under some turn of symmetry."""
+    return _anchors(tuple(shape.parts.tolist()), seen, shape.orders)
 
 
 @lru_cache(maxsize=4096)
-def _anchors(parts: Sequence[complex], seen: int) -> np.ndarray:
+def _anchors(parts: Sequence[complex], seen: int, orders: Orders) -> np.ndarray:
     # Of ``seen`` parts in ``seen - 1`` groups, two share a group. Dealing the parts out in their order about
     # the centre puts distant ones together, and those fix a pose best.
     around = sorted(range(len(parts)), key=lambda n: math.atan2(parts[n].imag, parts[n].real))
@@ -94,4 +108,5 @@ def _anchors(parts: Sequence[complex], seen: int) -> np.ndarray:
             [pair for group in range(seen - 1) for pair in combinations(order[group :: seen - 1], 2)]
         )
     best = max(deals, key=lambda pairs: -sum(1 / (abs(parts[a] - parts[b]) + SAME) ** 2 for a, b in pairs))
-    return np.array([(a, b) for a, b in best if abs(parts[a] - parts[b]) > SAME], int).reshape(-1, 2)
+    best = [(a, b) for a, b in best if abs(parts[a] - parts[b]) > SAME]
+    return np.array([best[place] for place in unlike(best, orders)], int).reshape(-1, 2)

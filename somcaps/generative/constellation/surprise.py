@@ -86,9 +86,19 @@ def measure(ground: Ground, query: Query, index: int, scene: np.ndarray, points:
         grain = (share * np.square(ground.grain[at])).sum(1) / area
         error = misses.sum(1)
         chance = log_chance(query, shape, ground.points.shape[1], number, scatter, crowding, error, grain)
+    shift = middle - turn * pivot
+    if len(shape.orders) > 1:
+        # Of a symmetric template's placements, report the one that turns it least.
+        orders, outer = np.array(shape.orders), np.abs(shape.parts).argmax()
+        turns = turn[:, None] * (shape.parts[orders[:, outer]] / shape.parts[outer])
+        least = (turns.real + 1e-6 * turns.imag).argmax(1)[:, None]
+        turn, points = (
+            np.take_along_axis(turns, least, 1)[:, 0],
+            np.take_along_axis(points, orders[least[:, 0]], 1),
+        )
     padded = np.full((len(points), query.width), -1)
     padded[:, :size] = points
-    fit = middle - turn * pivot, turn, error, np.sqrt(misses.max(1))
+    fit = shift, turn, error, np.sqrt(misses.max(1))
     return Found(scene, np.full(len(scene), index), padded, *fit, chance, np.zeros(len(scene)))
 
 

@@ -6,7 +6,7 @@ from scipy.stats import entropy
 from sklearn.metrics import adjusted_rand_score, mutual_info_score
 from sklearn.metrics.cluster import contingency_matrix
 
-from somcaps.generative import segmentation_metrics
+from somcaps.generative import object_metrics, segmentation_metrics
 from somcaps.generative.constellation.metrics import best_matching
 
 
@@ -59,3 +59,36 @@ def test_bad_labels():
         segmentation_metrics(labels.float(), labels)
     with pytest.raises(ValueError, match=r"target must have shape \(2, 3\)"):
         segmentation_metrics(labels, labels.T)
+
+
+@pytest.mark.parametrize("overlap", [1.0, 0.6])
+def test_objects_are_counted_as_sets_of_points(overlap):
+    target, other = torch.randint(-1, 6, (2, 30, 25), generator=torch.Generator().manual_seed(0))
+    predicted, mask = torch.where(torch.rand(30, 25) < 0.15, other, target) * 3, torch.rand(30, 25) < 0.9
+
+    def sets(labels):
+        return [
+            {(b, m) for m in range(25) if mask[b, m] and labels[b, m] == k}
+            for b in range(30)
+            for k in range(16)
+        ]
+
+    ours, theirs = (list(filter(None, sets(labels.numpy()))) for labels in (predicted, target))
+    right = sum(len(a & b) / len(a | b) >= overlap for a in ours for b in theirs)
+    assert 0 < right < len(theirs)
+    expected = {"precision": right / len(ours), "recall": right / len(theirs), "predicted": len(ours)}
+    got = object_metrics(predicted.numpy(), target.tolist(), mask, overlap=overlap)
+    assert got == expected | {"true": len(theirs), "right": right}
+
+
+def test_one_scene_needs_no_batch_axis():
+    assert segmentation_metrics([4, 4, 7], [0, 0, 1])["scene_accuracy"].tolist() == 1
+    assert object_metrics([-1, -1], [0, 0]) == {
+        "precision": 1,
+        "recall": 0,
+        "predicted": 0,
+        "true": 1,
+        "right": 0,
+    }
+    with pytest.raises(ValueError, match=r"overlap must be above 0\.5"):
+        object_metrics([0], [0], overlap=0.5)

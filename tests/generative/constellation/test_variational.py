@@ -7,10 +7,10 @@ import torch
 from torch.distributions import Dirichlet, MultivariateNormal, Normal, kl_divergence
 
 from somcaps.generative import ConstellationModel, PartAppearance
-from somcaps.generative.constellation.appearance import Looks
+from somcaps.generative.constellation.appearance import Looks, Traits
 from somcaps.generative.constellation.learning import part_statistics
 from somcaps.generative.constellation.templates import Layout, to_complex
-from somcaps.generative.constellation.variational import LAST_PRECISION, Problem
+from somcaps.generative.constellation.variational import LAST_PRECISION, Problem, matched_elbo
 
 from .helpers import KITE, SQUARE, TRIANGLE, design
 
@@ -140,3 +140,15 @@ def test_a_candidates_appearance_is_scored_by_the_factor_analysers_density():
     )
     got = looks.alone()[0, points, parts].sum() + looks.together(candidate[None, None], span)[0, 0]
     torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("matches", [[], [3, 0, 7, 11, 1], list(range(12))])
+def test_sure_matches_need_no_matrix_for_their_elbo(matches):
+    appearance, points, features = random_appearance(), to_complex(rand(1, N, 2)), rand(1, N, D)
+    seen = torch.isin(torch.arange(N), torch.tensor(matches))[None]
+    problem = Problem(points, seen, LAYOUT, Looks.of(appearance, features), False)
+    expected = problem.elbo(problem.with_dummies(seen.double().diag_embed()))
+    traits = Traits(appearance.means, appearance.loadings, appearance.noise)
+    torch.testing.assert_close(
+        matched_elbo(points, seen, LAYOUT) + traits.explain(features, seen, LAYOUT)[1], expected
+    )
