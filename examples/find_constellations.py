@@ -40,7 +40,7 @@ class View(NamedTuple):
 
 
 def read_catalogue(path: Path) -> dict[int, tuple[float, float]]:
-    """Return each star's right ascension and declination in degrees. Entries without a position are skipped."""
+    """Return each star's right ascension and declination in degrees. Entries with none are skipped."""
     raw = path.read_bytes()
     text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")] or [""]
@@ -124,7 +124,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.stars < 18 or args.seed < 0 or not 0 <= args.noise < math.inf:
         parser.error(
-            f"need --stars >= 18, --noise >= 0 and --seed >= 0, got {args.stars}, {args.noise} and {args.seed}"
+            f"need --stars >= 18, --noise >= 0, --seed >= 0; got {args.stars}, {args.noise}, {args.seed}"
         )
     try:
         view = take_view(read_catalogue(args.catalogue), args.stars, args.noise, args.seed)

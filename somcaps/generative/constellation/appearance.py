@@ -82,7 +82,7 @@ class Traits(NamedTuple):
         return Traits(self.means[parts], self.loadings[parts], self.noise)
 
     def explain(self, features: Tensor, seen: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-        """Return the latents ``(B, K, Q)`` and log density ``(B,)`` of ``features`` ``(B, N, D)``, one a part."""
+        """Return the latents ``(B, K, Q)`` and log density ``(B,)`` of parts' ``features`` ``(B, N, D)``."""
         looks = Looks.paired(self, features[:, None])
         latents, _, density = looks.posterior(seen[:, None].to(features), layout)
         return latents, density

@@ -26,6 +26,8 @@ CERTAIN = 1e-3
 LOYALTY = 3.0
 # Candidates for a tidy scene, for each point and shape.
 CANDIDATES_PER_POINT = 10
+# Beyond this many points, those candidates cost enough to ask first whether the scene can be tidy.
+LARGE = 1000
 
 # Given a shape and the points ``(H, parts)`` at its parts, returns what appearance adds to the log odds.
 Judge = Callable[[Shape, np.ndarray], np.ndarray]
@@ -52,11 +54,16 @@ def detect(
     if len(field) < 2:
         return Found.join([], query.width)
     search = _Search(field, grain, query, judge)
-    found = significant(search.surprising(), field, query, query.false_alarm or FALSE_ALARM)
+    candidates = search.surprising()
+    found = significant(candidates, field, query, query.false_alarm or FALSE_ALARM)
     counts = np.array([len(points)])
     if guess is not None:
         guess = guess.renumber(field.index)
-    elif may_be_tidy(query, counts)[0] and len(points) - found.number.sum() >= 2:
+    elif (
+        may_be_tidy(query, counts)[0]
+        and len(points) - found.number.sum() >= 2
+        and _promising(candidates, field, query)
+    ):
         guess = cover(Found.join([found, search.compact()], query.width), field, query)
     if guess is not None and len(guess.scene):
         certain = found.take(doubt(found) < math.log(CERTAIN))
@@ -65,6 +72,15 @@ def detect(
         if tidy(merged, counts)[0]:
             return merged
     return _hand_out(found, field, query)
+
+
+def _promising(candidates: Found, field: Field, query: Query) -> bool:
+    """Return False for a large scene with no more good candidates than clutter has, which cannot be tidy."""
+    if len(field) <= LARGE:
+        return True
+    expected = FALSE_ALARM * min(sum(query.supply), len(field) // 3)
+    good = candidates.take(candidates.chance <= math.log(expected))
+    return len(take_in_order(good, field, query)[0]) >= expected
 
 
 def _hand_out(found: Found, field: Field, query: Query) -> Found:
@@ -123,7 +139,7 @@ class _Search:
         matches = matches.take(np.argsort(matches.chance))
         seen = matches.points >= 0
         rows = np.nonzero(seen)[0]
-        group = 2 * matches.points[seen] + seen.all(1)[rows]
+        group = 2 * matches.points[seen] + (seen.sum(1) == seen.shape[1])[rows]
         order = np.argsort(group, kind="stable")
         place = np.arange(len(order)) - np.searchsorted(group[order], group[order])
         return matches.take(np.unique(rows[order[place < CANDIDATES_PER_POINT]]))

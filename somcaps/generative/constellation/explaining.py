@@ -45,7 +45,7 @@ def check_size(scenes: Scenes, query: Query) -> None:
         pairs = Field(scenes.points[row, scenes.mask[row]]).pairs_within(farthest)
         if pairs > MAX_PAIRS:
             raise ValueError(
-                f"radius must leave at most {MAX_PAIRS:.0e} pairs of points within an object's reach, got about "
+                f"radius must leave at most {MAX_PAIRS:.0e} pairs of points within an object's reach, got "
                 f"{pairs:.1e} in scene {row} with radius={query.radius}; lower the largest radius, keep only "
                 "the strongest points, or cut the scene into overlapping tiles"
             )
@@ -54,8 +54,8 @@ def check_size(scenes: Scenes, query: Query) -> None:
             effort(size, query.min_parts, max(pairs, 1.0), int(counts[row])) > MAX_EFFORT for size in sizes
         ):
             raise ValueError(
-                f"min_parts={query.min_parts} would take over {MAX_EFFORT:.0e} look-ups for a template among the "
-                f"{counts[row]} points of scene {row}; raise it, leave it out, or narrow the radius"
+                f"min_parts={query.min_parts} would take over {MAX_EFFORT:.0e} look-ups a template "
+                f"among the {counts[row]} points of scene {row}; raise it, leave it out, or narrow the radius"
             )
 
 

@@ -65,7 +65,7 @@ def without_far(points: np.ndarray, mask: np.ndarray) -> np.ndarray:
 def groups(mask: np.ndarray, sizes: Sequence[int] = ()) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the rows ``(B, 1)`` and slots ``(B, M)`` of scenes of two points or more, equal sizes together.
 
-    A group is small enough to hold its pairs of points in memory, and to be searched for objects of ``sizes``.
+    A group is small enough to hold its pairs of points, and to be searched for objects of ``sizes``.
     """
     counts, widest = mask.sum(1), max(sizes, default=0)
     for count in np.unique(counts[counts > 1]).tolist():

@@ -39,7 +39,7 @@ class ConstellationModel(nn.Module):
     Args:
         templates: One array of shape ``(parts, 2)`` for each object, in any units.
         copies: How often each template may occur in a scene: one number for all or a list, with None for any
-            number. Copies are neighbours among the model's objects, as if the template were listed that often.
+            number. Copies are neighbours among the model's objects, as if they had all been listed.
         appearance: What the parts look like, if the points come with features.
         device: Where to keep the templates. Results are on the points' device.
         dtype: The templates' type. By default, the one they came in.
@@ -95,7 +95,7 @@ class ConstellationModel(nn.Module):
 
     @property
     def templates(self) -> list[Tensor]:
-        """Each object's template, centred and scaled to a root-mean-square radius of 1. Poses refer to these."""
+        """Each object's template, centred and with a root-mean-square radius of 1. Poses refer to these."""
         return list(self.parts.split(self.sizes))
 
     def infer(

@@ -38,7 +38,7 @@ class Variational(NamedTuple):
 
 
 class Report:
-    """An explanation of ``scenes`` by the objects of ``layout``, in the scenes' units. At first it is empty."""
+    """An explanation of ``scenes`` by the objects of ``layout``, in the scenes' units; empty at first."""
 
     def __init__(self, scenes: Scenes, layout: Layout, traits: Traits | None, query: Query) -> None:
         self.scenes, self.layout, self.traits, self.query = scenes, layout, traits, query
@@ -60,7 +60,7 @@ class Report:
         """Give each of ``found`` an object of its kind, in the order of their first points."""
         kinds = self.layout.kinds
         kind = np.array([shape.kind for shape in self.query.shapes])[found.shape]
-        first = np.where(found.points >= 0, found.points, self.matches.shape[1]).min(1)
+        first = np.where(found.points >= 0, found.points, self.scenes.mask.shape[1]).min(1)
         order = np.lexsort((first, kind, found.scene))
         found, kind = found.take(order), kind[order]
         group = found.scene * len(kinds) + kind
@@ -104,14 +104,15 @@ class Report:
         """Run variational inference on the points under ``mask``, and report its answer."""
         if scale.reach.max(initial=0) > WIDEST:
             raise ValueError(
-                f"the variational methods need points within {WIDEST / SPACING:.0f} of their usual spacings from "
-                f"the centre, got {scale.reach.max() / SPACING:.3g} in scene {scale.reach.argmax()}; use method='ransac'"
+                f"the variational methods need points within {WIDEST / SPACING:.0f} usual spacings of the "
+                f"centre, got {scale.reach.max() / SPACING:.3g} in scene {scale.reach.argmax()}; "
+                "use method='ransac'"
             )
         shape = (*self.matches.shape, len(self.owner))
         self.responsibilities = np.zeros(
             shape, np.float64 if self.scenes.dtype == torch.float64 else np.float32
         )
-        holders = np.full((shape[0], shape[2]), -1)
+        holders = np.full((len(mask), len(self.owner)), -1)
         for frame in frames(self.scenes, mask, scale, self.layout.sizes.tolist()):
             layout = self._posed_layout(frame.scenes[:, 0])
             layout = layout.with_parts(layout.parts.to(frame.points))
@@ -131,7 +132,7 @@ class Report:
         self._regrade(holders)
 
     def _record(self, frame: Frame, scale: Units, problem: Problem, resp: Tensor) -> np.ndarray:
-        """Take over a frame's responsibilities. Returns the slot of the likeliest point at each part, or -1."""
+        """Take over a frame's responsibilities. Returns the slot of each part's likeliest point, or -1."""
         layout, rows = problem.layout, frame.scenes[:, 0]
         self.elbo[rows] = problem.elbo(resp).cpu().numpy()
         resp = _drop_unsupported(resp[:, :-1], frame.points, layout, self.query.tolerance)
@@ -153,10 +154,10 @@ class Report:
         """Weigh every object again, given the slot of the likeliest point at each part, ``(B, N)``."""
         scenes, query = self.scenes, self.query
         shapes = np.zeros((len(self.starts), 2), int)
-        for index, shape in enumerate(query.shapes):
-            shapes[self.layout.kinds[shape.kind], int(shape.mirrored)] = index
+        for place, shape in enumerate(query.shapes):
+            shapes[self.layout.kinds[shape.kind], int(shape.mirrored)] = place
         self.errors[:], self.chance[:] = 0, np.inf
-        for rows, slots in groups(scenes.mask & self.presence.any(1)[:, None]):
+        for rows, slots in groups(scenes.mask & (self.presence.sum(1, keepdims=True) > 0)):
             scene, objects = np.nonzero(self.presence[rows[:, 0]] > 0)
             index = shapes[objects, self.mirrored[rows[scene, 0], objects].astype(int)]
             # `measure_each` keeps the order of objects that come sorted by shape.

@@ -55,7 +55,7 @@ class ConstellationResult(_Fields):
     _built: Tensor | None = None
 
     @property
-    def responsibilities(self) -> Tensor:  # type: ignore[override]
+    def responsibilities(self) -> Tensor:
         stored = self._stored()[2]
         if stored is not None or self.matches is None:
             return stored

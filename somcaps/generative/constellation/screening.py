@@ -201,7 +201,7 @@ class _Sweep:
     def _pairs(
         self, own: np.ndarray, others: np.ndarray, wanted: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Return the rows and columns of ``wanted`` pairs in reach, by rising length, and where each bin starts."""
+        """Return the rows and columns of ``wanted`` pairs in reach, shortest first, and each bin's start."""
         ends = None
         if self.longest == math.inf:
             flat = np.flatnonzero(wanted)
@@ -245,12 +245,12 @@ class _Grid:
     def passing(
         self, left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray, needed: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the pairs for which at least ``needed`` of ``left[:, row] + right[:, column]`` are marked."""
+        """Return the pairs where at least ``needed`` of ``left[:, row] + right[:, column]`` are marked."""
         if len(rows) * len(left) <= 2**14:
             cells = (left.take(rows, 1) + right.take(columns, 1)) & self._last
             enough = self._table.take(cells).sum(0) >= needed
             return rows[enough], columns[enough]
-        hits = np.zeros(len(rows), np.uint8 if len(left) < 256 else np.int32)
+        hits: np.ndarray = np.zeros(len(rows), np.uint8 if len(left) < 256 else np.int32)
         for part in range(len(left)):
             cells = left[part].take(rows, mode="clip")
             cells += right[part].take(columns, mode="clip")

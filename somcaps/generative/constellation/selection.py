@@ -1,4 +1,4 @@
-"""Choosing among candidates. Each step looks only at candidates that share a point, so it takes linear time."""
+"""Choosing among candidates. Only those that share a point meet, so separate groups are independent."""
 
 import math
 from collections import Counter
@@ -133,7 +133,7 @@ def beliefs(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def tidy(found: Found, counts: np.ndarray) -> np.ndarray:
-    """Return whether each scene, of ``counts`` points, is explained well enough to trust its doubtful objects.
+    """Return whether each scene, of ``counts`` points, is explained so well that all its objects count.
 
     The objects must hold half of the points. Those that are not surprising by themselves must together be
     better than clutter's usual best, and if they are few, not much rougher or smaller than the others.

@@ -92,7 +92,7 @@ def unlike(pairs: Sequence[Sequence[int]], orders: Orders) -> list[int]:
 
 
 def anchors(shape: Shape, seen: int) -> np.ndarray:
-    """Return pairs of parts ``(A, 2)`` such that any ``seen`` parts include one, under some turn of symmetry."""
+    """Return pairs of parts ``(A, 2)`` such that any ``seen`` parts include one, up to symmetry."""
     return _anchors(tuple(shape.parts.tolist()), seen, shape.orders)
 
 

@@ -105,7 +105,7 @@ def measure(ground: Ground, query: Query, index: int, scene: np.ndarray, points:
 def measure_each(
     ground: Ground, query: Query, scene: np.ndarray, shape: np.ndarray, points: np.ndarray
 ) -> Found:
-    """`measure` objects of any ``shape`` ``(H,)``. They come back sorted by it, and otherwise in their order."""
+    """`measure` objects of any ``shape`` ``(H,)``. They come back in a stable sort by it."""
     found = []
     for index in np.unique(shape).tolist():
         size, ours = len(query.shapes[index].parts), shape == index

@@ -93,7 +93,7 @@ class Layout:
         self.kinds = list(kinds.values())
 
     def with_parts(self, parts: Tensor) -> "Layout":
-        """Return this layout with other ``parts``: ``(N,)``, or ``(B, N)`` if some are mirrored in some scenes."""
+        """Return this layout with other ``parts``: ``(N,)``, or ``(B, N)`` where scenes differ."""
         layout = copy(self)
         layout.parts, layout.sizes, layout.owner = (
             parts,

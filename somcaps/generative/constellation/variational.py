@@ -83,7 +83,7 @@ class Problem:
 
 
 def matched_elbo(points: Tensor, seen: Tensor, layout: Layout) -> Tensor:
-    """Return the geometric ELBO of sure matches, given the point at each part, ``(B, N)``, and which are seen.
+    """Return the geometric ELBO of sure matches, given each part's point ``(B, N)`` and which are seen.
 
     It equals `Problem.elbo` and needs no matrix of points by parts.
     """

@@ -125,14 +125,14 @@ def test_thousands_of_points_need_no_matrix_of_points_by_parts():
 
 
 def test_threads_and_scipy_change_nothing(monkeypatch):
-    points, model = planted(400), ConstellationModel([SEVEN], copies=None)
+    points, model = planted(400), ConstellationModel([SEVEN], copies=3)
     plain = model.infer(points, radius=(9, 21))
     assert plain.objects[:19].tolist() == [m // 6 for m in range(18)] + [-1]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setitem(sys.modules, "scipy.spatial", None)
     other = model.infer(points, radius=(9, 21))
     torch.testing.assert_close((other, other.surprise), (plain, plain.surprise))
-    with pytest.raises(ImportError, match="more than 512 points need SciPy.*`points`"):
+    with pytest.raises(ImportError, match=r"more than 512 points need SciPy.*`points`"):
         model.infer(planted(513))
 
 
@@ -141,7 +141,7 @@ def test_threads_and_scipy_change_nothing(monkeypatch):
     [
         (4001, {}, r"at most 4000 a scene, got 4001.*radius=\(smallest, largest\)"),
         (20000, {"radius": (10, 1000)}, "lower the largest radius"),
-        (3000, {"min_parts": 3}, "min_parts=3 would take"),
+        (4000, {"min_parts": 3}, "min_parts=3 would take"),
         (3000, {"method": "sinkhorn"}, "use method='ransac'"),
     ],
 )
