@@ -120,6 +120,8 @@ def untidy() -> Rows:
             row = {"sigma": sigma, "clutter": clutter, "missing": missing} | solve(scenes)
             # Two points fit any template, so a triangle that has lost a corner cannot be found.
             yield row | {"solvable": round(((scenes.objects == 1).sum(1) != 2).double().mean().item(), 4)}
+            if clutter == 10:
+                yield {"sigma": sigma, "clutter": clutter, "false_alarm": 1} | solve(scenes, false_alarm=1)
 
 
 def appearance() -> Rows:

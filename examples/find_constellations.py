@@ -91,7 +91,7 @@ def draw(view: View, result: ConstellationResult, path: Path) -> None:
     """Save a picture of the points, and of the figures that were found among them."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 5.7), layout="constrained")
+    figure = Figure(figsize=(11, 5.9), layout="constrained")
     given, found = figure.subplots(1, 2)
     for ax, title, grey in (
         (given, f"{len(view.pixels):,} points", "0.15"),
@@ -117,7 +117,7 @@ def draw(view: View, result: ConstellationResult, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("catalogue", type=Path)
-    parser.add_argument("--stars", type=int, default=5000, help="how many are in view (default: 5000)")
+    parser.add_argument("--stars", type=int, default=2000, help="how many are in view (default: 2000)")
     parser.add_argument("--noise", type=float, default=0.3, help="in pixels (default: 0.3)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--picture", type=Path, help="where to save a picture")

@@ -53,7 +53,9 @@ class Query(NamedTuple):
 
     def in_units(self, unit: float) -> "Query":
         """Return the query for points that were divided by ``unit``."""
-        return self if self.radius is None else self._replace(radius=tuple(r / unit for r in self.radius))  # type: ignore[arg-type]
+        if self.radius is None:
+            return self
+        return self._replace(radius=(self.radius[0] / unit, self.radius[1] / unit))
 
 
 def list_shapes(layout: Layout, mirror: bool, plain: bool) -> list[Shape]:
