@@ -208,6 +208,7 @@ def small(args: argparse.Namespace) -> Rows:
         ("256 scenes, 2 strays", draw(256, clutter=2), {}, 5),
         ("128 scenes, 10 strays", draw(128, clutter=10), {}, 3),
         ("12 scenes of 15 objects", crowd(12, 5, False, 0.1), {}, 5),
+        ("4 scenes of 15 different objects", crowd(4, 5, True, 0.1), {}, 5),
     ]:
         steps = {
             key: partial(cls(scenes.templates).infer, scenes.points, scenes.mask, **options)

@@ -71,7 +71,7 @@ def detect(
         merged = _hand_out(Found.join([certain, guess], query.width).take(order), field, query)
         if tidy(merged, counts)[0]:
             return merged
-    return _hand_out(found, field, query)
+    return found.renumber(field.first) if len(field) == len(points) else _hand_out(found, field, query)
 
 
 def _promising(candidates: Found, field: Field, query: Query) -> bool:

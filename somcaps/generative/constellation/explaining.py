@@ -28,7 +28,7 @@ HUDDLE = 0.07
 MAX_POINTS = 4000
 MAX_PAIRS = 2e8
 # A low ``min_parts`` may ask for this many look-ups for a template, a few minutes' work.
-MAX_EFFORT = 5e10
+MAX_EFFORT = 2e10
 
 
 def check_size(scenes: Scenes, query: Query) -> None:

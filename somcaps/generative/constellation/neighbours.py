@@ -1,5 +1,6 @@
 """One scene's distinct points, with a spatial index over them."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ def _coordinates(points: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(points).view(np.float64).reshape(*points.shape, 2)
 
 
+@lru_cache(maxsize=1)
+def _keys(count: int) -> np.ndarray:
+    return np.append(np.random.default_rng(0).integers(2**62, size=count), 0)
+
+
 class Field:
     """The distinct points of a scene.
 
@@ -55,7 +61,7 @@ class Field:
         gaps, neighbours = self.nearest(self.points, min(NEIGHBOURS + 1, len(self.points)))
         self.gaps, self.neighbours = gaps[:, 1:], neighbours[:, 1:]
         self.density = (gaps.shape[1] - 1) / (np.pi * np.maximum(gaps[:, -1] ** 2, 1e-200))
-        self.keys = np.append(np.random.default_rng(0).integers(2**62, size=len(self.points)), 0)
+        self.keys = _keys(max(len(self.points), WITHOUT_TREE))
 
     def __len__(self) -> int:
         return len(self.points)

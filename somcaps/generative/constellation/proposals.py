@@ -71,6 +71,7 @@ def best_distinct(score: Tensor, key: Tensor, count: int, copies: int = 32) -> t
     return index.gather(1, order.gather(1, best)), score
 
 
+@lru_cache(maxsize=256)
 def hash_keys(count: int, device: torch.device) -> Tensor:
     """Return fixed random integers whose sums identify sets."""
     return torch.randint(2**52, (count,), generator=torch.Generator().manual_seed(0), device="cpu").to(device)

@@ -97,7 +97,7 @@ class ConstellationResult(_Fields):
         names = [name for name in self._fields if name != "responsibilities"] + ["errors", "surprise"]
         return f"ConstellationResult({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
-    def _replace(self, /, **changes: Any) -> "ConstellationResult":  # type: ignore[override]
+    def _replace(self, /, **changes: Any) -> "ConstellationResult":
         """Return a copy with other values for some of the eight fields. The other attributes are kept."""
         new = type(self)(*_Fields(*self._stored())._replace(**changes))
         vars(new).update(vars(self))
