@@ -28,6 +28,8 @@ STARS = {name: list(dict.fromkeys(line)) for name, line in FIGURES.items()}
 COLUMNS = (("hr",), ("ra_deg", "_raj2000"), ("dec_deg", "_dej2000"))
 # The view's right ascension and declination, in degrees, and its width in pixels.
 CENTRE, FRAME = (95.0, 45.0), 2000
+# So many stars about that centre surround all three figures. A view of fewer is a random sample of them.
+SURROUNDING = 3500
 
 
 class View(NamedTuple):
@@ -68,13 +70,15 @@ def project(degrees: np.ndarray, centre: tuple[float, float] = CENTRE) -> np.nda
 
 
 def take_view(catalogue: dict[int, tuple[float, float]], count: int, noise: float, seed: int) -> View:
-    """Turn, scale and blur the ``count`` stars nearest the centre, and hide one star of each figure."""
+    """Turn, scale and blur ``count`` stars about the centre, and hide one star of each figure."""
     rng = np.random.default_rng(seed)
     chart = dict(zip(catalogue, project(np.array(list(catalogue.values()))), strict=True))
     members = [star for figure in STARS.values() for star in figure]
     hidden = [int(rng.choice(figure)) for figure in STARS.values()]
-    nearest = sorted(chart, key=lambda star: (star not in members, abs(chart[star])))
-    numbers = rng.permutation([star for star in nearest if star not in hidden][:count])
+    shown = [star for star in members if star not in hidden]
+    others = sorted((star for star in chart if star not in members), key=lambda star: abs(chart[star]))
+    others = rng.permutation(others[: max(count - len(shown), SURROUNDING)])[: count - len(shown)]
+    numbers = rng.permutation([*shown, *others])
     zoom = rng.uniform(0.95, 1) * FRAME / 2 / max(abs(chart[star]) for star in numbers)
     turn = zoom * np.exp(1j * rng.uniform(0, math.tau))
 
