@@ -58,6 +58,10 @@ def detect(
     found = significant(candidates, field, query, query.false_alarm or FALSE_ALARM)
     counts = np.array([len(points)])
     if guess is not None:
+        if judge is not None:
+            for index in np.unique(guess.shape).tolist():
+                shape, ours = query.shapes[index], guess.shape == index
+                guess.looks[ours] = judge(shape, guess.points[ours, : len(shape.parts)])
         guess = guess.renumber(field.index)
     elif (
         may_be_tidy(query, counts)[0]

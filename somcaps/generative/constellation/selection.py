@@ -148,6 +148,8 @@ def tidy(found: Found, counts: np.ndarray) -> np.ndarray:
     objects = total(doubtful)
     # The log of how many sets of equally good objects clutter would hold.
     together = total(np.where(doubtful, found.chance, 0)) - [math.lgamma(k + 1) for k in objects.tolist()]
+    # Appearance may vouch for a few objects. Clutter that all looks alike must not pass as a crowd.
+    together -= total(np.where(doubtful, np.maximum(found.looks, 0), 0)) * (objects <= 3)
     # This admits the paper's noisiest scenes, and fades as strays show that the scene is not one of them.
     slack = np.minimum(1 + 4.5 * objects, 8 + 2 * objects) * np.maximum(
         1 - strays / np.maximum(6, counts / 5), 0

@@ -46,6 +46,12 @@ def test_the_shared_latent_alone_helps_to_group_points():
     assert after["scene_accuracy"].mean() > max(0.95, before["scene_accuracy"].mean() + 0.05)
 
 
+def test_features_vouch_for_objects_too_rough_to_trust_by_their_shape():
+    model, scenes, features, _ = with_features(30, 0.4, mean_scale=1)
+    found = model.infer(scenes.points, scenes.mask, features=features).objects
+    assert (found == scenes.objects).all(1).sum() >= 25  # 22 if only their shape counted
+
+
 def test_bad_features():
     model, scenes, features, _ = with_features(4, 0.1, mean_scale=1)
     with pytest.raises(ValueError, match="features must be finite"):
