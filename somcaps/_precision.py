@@ -21,11 +21,6 @@ def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def precise(x: Tensor) -> Tensor:
-    """Return ``x`` in the widest type that its device has."""
-    return x.to(torch.float32 if x.device.type == "mps" else torch.float64)
-
-
 def autocasting(device: torch.device) -> bool:
     """Return whether autocast is on for this kind of device."""
     return device.type not in ("meta", "lazy") and torch.is_autocast_enabled(device.type)
