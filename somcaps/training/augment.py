@@ -6,6 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from somcaps.training.processes import send
+
+
+def sampling_mode(device: torch.device, *, smooth: bool) -> str:
+    """Return the mode of `grid_sample`. MPS has only bilinear, which is exact for whole pixels too."""
+    return "bilinear" if device.type == "mps" else "bicubic" if smooth else "nearest"
+
+
+def _grid(rows: list[list[Tensor]], images: Tensor) -> Tensor:
+    matrix = torch.stack([torch.stack(row, 1) for row in rows], 1).to(images.dtype)
+    return F.affine_grid(send(matrix, images.device), list(images.shape), align_corners=False)
+
 
 def distort(
     images: Tensor,
@@ -44,15 +56,44 @@ def distort(
             [across * cos, across * (0.2 * shear * cos - sin), right],
             [down * sin, down * (0.2 * shear * sin + cos), up],
         ]
-        matrix = torch.stack([torch.stack(row, 1) for row in rows], 1).to(images)
-        grid = F.affine_grid(matrix, list(images.shape), align_corners=False)
-        images = F.grid_sample(images, grid, "bicubic" if warp else "nearest", align_corners=False).clamp(
-            0, 1
-        )
+        mode = sampling_mode(images.device, smooth=bool(warp))
+        images = F.grid_sample(images, _grid(rows, images), mode, align_corners=False).clamp(0, 1)
     if erase:
         inside = torch.rand(batch, 1, 1, 1) < 0.5
         for axis in (torch.arange(height)[:, None], torch.arange(width)):
             start = torch.randint(len(axis), (batch, 1, 1, 1)) - erase // 2
             inside = inside & (axis >= start) & (axis < start + erase)
-        images = images.masked_fill(inside.to(images.device), 0.0)
+        images = images.masked_fill(send(inside, images.device), 0.0)
+    return images
+
+
+def reframe(images: Tensor, *, zoom: float = 0.0, light: float = 0.0) -> Tensor:
+    """Return ``(B, C, H, W)`` images as another photograph might show them. No background colour is assumed.
+
+    Args:
+        images: Floats from 0 to 1.
+        zoom: Show a window whose side is from ``1 - zoom`` to ``1 + zoom / 4`` times the image's, moved, and
+            turned by up to ``30 * zoom`` degrees. Beyond the image, its edge is repeated.
+        light: Change the brightness and the contrast, each by up to this share.
+    """
+    batch, _, height, width = images.shape
+    if batch and zoom:
+        side = 1 - zoom + 1.25 * zoom * torch.rand(batch)
+        angle, stretch, right, down = 2 * torch.rand(4, batch) - 1
+        cos, sin = (angle * math.radians(30 * zoom)).cos(), (angle * math.radians(30 * zoom)).sin()
+        across, along = side * (1 + zoom / 4 * stretch), side / (1 + zoom / 4 * stretch)
+        room = (1 - side).clamp(min=0) + zoom / 4
+        rows = [
+            [across * cos, -along * sin * height / width, room * right],
+            [across * sin * width / height, along * cos, room * down],
+        ]
+        grid = _grid(rows, images)
+        # This is padding_mode="border", which MPS lacks.
+        grid[..., 0].clamp_(1 / width - 1, 1 - 1 / width)
+        grid[..., 1].clamp_(1 / height - 1, 1 - 1 / height)
+        images = F.grid_sample(images, grid, "bilinear", align_corners=False)
+    if batch and light:
+        brightness, contrast = send(1 + light * (2 * torch.rand(2, batch, 1, 1, 1) - 1), images.device)
+        mean = images.mean((1, 2, 3), keepdim=True)
+        images = (((images - mean) * contrast + mean) * brightness).clamp(0, 1)
     return images

@@ -60,6 +60,19 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a CPU tensor to the device. CUDA first finishes all its work, unless the memory is pinned."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def layout(device: torch.device) -> torch.memory_format:
+    """Return the faster layout for convolutions. On MPS, BatchNorm's channels-last backward pass is wrong.
+
+    See https://github.com/pytorch/pytorch/issues/175189.
+    """
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 def fast_at_bfloat16(device: torch.device) -> bool:
     """Return whether the device has bfloat16 arithmetic of its own. Emulated, it is slower than float32."""
     if device.type == "cuda":
