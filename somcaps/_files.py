@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import time
 import uuid
 from pathlib import Path
 
@@ -15,7 +17,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         OSError: If the write fails. The error names ``path``, which is left as it was.
     """
     # Not tempfile: its files are private to their owner, whatever the umask.
-    temporary = path.parent / f".{uuid.uuid4().hex}.tmp"
+    temporary = path.parent / f".somcaps-{uuid.uuid4().hex}.tmp"
     try:
         with open(temporary, "xb") as file:
             file.write(data)
@@ -27,3 +29,18 @@ def write_atomically(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def clear_leftovers(folder: Path, *, locked: bool = False) -> None:
+    """Remove the temporary files of writes that were killed.
+
+    Args:
+        locked: The folder is ours alone, and no write is under way. Otherwise files of the last hour stay.
+    """
+    # Version 0.1.0 left out the prefix. Elsewhere such a name might be another program's.
+    pattern = re.compile(r"\.(somcaps-)" + "?" * locked + r"[0-9a-f]{32}\.tmp")
+    with contextlib.suppress(OSError):
+        for name in filter(pattern.fullmatch, os.listdir(folder)):
+            with contextlib.suppress(OSError):
+                if locked or time.time() - (folder / name).stat().st_mtime > 3600:
+                    (folder / name).unlink()

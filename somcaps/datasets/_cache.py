@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from somcaps._files import write_atomically
+from somcaps._files import clear_leftovers, write_atomically
 from somcaps.datasets._catalogue import Entry
 from somcaps.datasets._download import Unavailable, download, mirrors_for
 from somcaps.datasets._idx import checksum, read_idx
@@ -13,10 +13,15 @@ from somcaps.datasets._reading import find_file, find_files
 from somcaps.datasets._types import DataError, Dataset
 
 
+def cache_root() -> Path:
+    """Return the folder of the cache."""
+    shared = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "somcaps")
+    return Path(os.path.expanduser(os.environ.get("SOMCAPS_CACHE") or shared))
+
+
 def cache_folder(entry: Entry) -> Path:
     """Return where this data set is cached."""
-    shared = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "somcaps")
-    return Path(os.path.expanduser(os.environ.get("SOMCAPS_CACHE") or shared), entry.name)
+    return cache_root() / entry.name
 
 
 def read_cached(entry: Entry) -> Dataset:
@@ -38,6 +43,7 @@ def read_cached(entry: Entry) -> Dataset:
 
 
 def _repair(folder: Path, entry: Entry) -> None:
+    clear_leftovers(folder)
     wanted, damage = {}, []
     for name, axes, published in zip(entry.files, AXES, entry.checksums, strict=True):
         path = find_file(folder, name)

@@ -74,4 +74,16 @@ CIFAR10 = Entry(
     files=(*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"),
 )
 
-CATALOGUE = {entry.name: entry for entry in (MNIST, FASHION_MNIST, CIFAR10)}
+SMALLNORB = Entry(
+    name="smallnorb",
+    title="smallNORB",
+    classes=("animal", "human", "airplane", "truck", "car"),
+    folders=("smallnorb", "smallNORB", "."),
+    files=tuple(
+        f"smallnorb-5x{instances}x9x18x6x2x96x96-{split}-{kind}.mat"
+        for instances, split in (("46789", "training"), ("01235", "testing"))
+        for kind in ("dat", "cat")
+    ),
+)
+
+CATALOGUE = {entry.name: entry for entry in (MNIST, FASHION_MNIST, CIFAR10, SMALLNORB)}

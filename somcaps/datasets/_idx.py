@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from collections.abc import Iterator
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from somcaps.datasets._types import DataError
 
 MAX_BYTES = 256 << 20
 MAX_ITEMS = 10_000_000  # Labels take eight times the room in memory that they do in the file.
+_MAX_STREAMED_BYTES = 16 << 30
 _TRUSTED_BYTES = 64 << 20
 _UNSIGNED_BYTES = b"\x00\x00\x08"
 _CONTENTS = {1: "labels", 3: "images"}
@@ -51,7 +53,27 @@ def read_idx(path: Path, axes: int) -> NDArray[np.uint8]:
     return values.reshape(shape)
 
 
-def _read_header(path: Path, stream: BufferedIOBase, axes: int) -> tuple[int, ...]:
+def stream_idx(path: Path) -> tuple[int, Iterator[NDArray[np.uint8]]]:
+    """Return the number of images in a file, and the images one by one, so that it may be far larger."""
+    with open_data(path) as stream:
+        count, height, width = _read_header(path, stream, 3, _MAX_STREAMED_BYTES)
+    if height * width > _TRUSTED_BYTES:
+        raise DataError(f"{path}: its header claims images of {height} x {width}, which is over the limit")
+
+    def images() -> Iterator[NDArray[np.uint8]]:
+        with open_data(path) as stream:
+            stream.seek(len(header((count, height, width))))
+            size = height * width
+            for index in range(count):
+                if len(values := stream.read(size)) < size:
+                    _check_size(path, count * size, index * size + len(values))
+                yield np.frombuffer(values, np.uint8).reshape(height, width)
+            _check_size(path, count * size, count * size + len(stream.read(1)))
+
+    return count, images()
+
+
+def _read_header(path: Path, stream: BufferedIOBase, axes: int, limit: int = MAX_BYTES) -> tuple[int, ...]:
     start = stream.read(16)
     check_start(path, start)
     contents, length = _CONTENTS[axes], 4 + 4 * axes
@@ -67,10 +89,10 @@ def _read_header(path: Path, stream: BufferedIOBase, axes: int) -> tuple[int, ..
     claim = f"{shape[0]:,} {contents}" + (f" of {shape[1]} x {shape[2]}" if axes == 3 else "")
     if 0 in shape:
         raise DataError(f"{path}: holds no data; its header claims {claim}")
-    if shape[0] > MAX_ITEMS or math.prod(shape) > MAX_BYTES:
+    if shape[0] > MAX_ITEMS or math.prod(shape) > limit:
         raise DataError(
             f"{path}: its header claims {claim}, "
-            f"over the limit of {MAX_BYTES >> 20} MiB and {MAX_ITEMS:,} {contents} a file"
+            f"over the limit of {limit >> 20} MiB and {MAX_ITEMS:,} {contents} a file"
         )
     stream.seek(length)
     return shape

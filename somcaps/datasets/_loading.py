@@ -5,13 +5,17 @@ import os
 import warnings
 from pathlib import Path
 
+import numpy as np
+
 from somcaps._checks import check_choice, one_line
 from somcaps.datasets._cache import cache_folder, read_cached
-from somcaps.datasets._catalogue import CATALOGUE, CIFAR10, MNIST, Entry
+from somcaps.datasets._catalogue import CATALOGUE, CIFAR10, MNIST, SMALLNORB, Entry
 from somcaps.datasets._cifar import CIFAR_HINT, read_cifar
 from somcaps.datasets._download import Unavailable
+from somcaps.datasets._idx import checksum
 from somcaps.datasets._mnist import read_mnist
-from somcaps.datasets._reading import find_files
+from somcaps.datasets._reading import as_split, check_labels, find_file, find_files
+from somcaps.datasets._smallnorb import SMALLNORB_HINT, read_smallnorb
 from somcaps.datasets._types import DataError, Dataset, SampleWarning
 
 _SAMPLE = Path(__file__).with_name("mnist_sample")
@@ -23,10 +27,10 @@ def load(name: str, data: str | os.PathLike[str] | None = None) -> Dataset:
 
     The files come from ``data``, else the folder in ``SOMCAPS_DATA``, else the cache, else a download.
     If none of these has MNIST, a bundled sample of 5,000 digits stands in, with a :class:`SampleWarning`.
-    CIFAR-10 comes only from a folder.
+    CIFAR-10 and smallNORB come only from a folder.
 
     Args:
-        name: ``"mnist"``, ``"fashion-mnist"`` or ``"cifar10"``.
+        name: ``"mnist"``, ``"fashion-mnist"``, ``"cifar10"`` or ``"smallnorb"``.
         data: A folder that holds the files, gzipped or not, directly or in torchvision's layout.
 
     Raises:
@@ -46,8 +50,9 @@ def load(name: str, data: str | os.PathLike[str] | None = None) -> Dataset:
             return _read_folder(entry, folder)
         except DataError as error:
             raise DataError(f"{error} (from SOMCAPS_DATA)") from None
-    if entry is CIFAR10:
-        raise DataError(f"CIFAR-10 is never downloaded: {CIFAR_HINT}, and {_GIVE_FOLDER}")
+    if not entry.mirrors:
+        hint = CIFAR_HINT if entry is CIFAR10 else SMALLNORB_HINT
+        raise DataError(f"{entry.title} is never downloaded: {hint}, and {_GIVE_FOLDER}")
     try:
         return read_cached(entry)
     except Unavailable as error:
@@ -78,4 +83,38 @@ def _read_folder(entry: Entry, folder: str) -> Dataset:
     except (OSError, ValueError) as error:
         raise DataError(f"{folder}: cannot be read ({getattr(error, 'strerror', error)})") from None
     root = Path(folder)
-    return read_cifar(root) if entry is CIFAR10 else read_mnist(entry, find_files(root, entry))
+    if entry in (CIFAR10, SMALLNORB):
+        return read_cifar(root) if entry is CIFAR10 else read_smallnorb(root)
+    try:
+        paths = find_files(root, entry)
+    except DataError:
+        if (dataset := _read_repacked(entry, root)) is None:
+            raise
+        return dataset
+    return read_mnist(entry, paths)
+
+
+def _read_repacked(entry: Entry, root: Path) -> Dataset | None:
+    """Return the data set from Keras's .npz file or Kaggle's two tables, if they are there under its name."""
+    from somcaps.datasets._own.npz import read_npz
+    from somcaps.datasets._own.packed import read_pixel_tables
+
+    if archive := find_file(root, f"{entry.name}.npz"):
+        found = read_npz(archive)
+    elif all(tables := [find_file(root, f"{entry.name}_{split}.csv") for split in ("train", "test")]):
+        found = read_pixel_tables([table for table in tables if table])
+    else:
+        return None
+    splits = []
+    for split in ("train", "test"):
+        examples = list(found.parts.get(split, ()))
+        if not examples or not all(each.label.isdecimal() for each in examples):
+            raise DataError(f"{found.source}: expected a {split} split whose labels are numbers")
+        labels = np.array([min(int(each.label), 2**31) for each in examples])
+        check_labels(Path(found.source), labels, entry)
+        splits.append(as_split(np.stack([each.picture for each in examples]), labels))
+    if splits[0].images.shape[1:] != splits[1].images.shape[1:]:
+        raise DataError(f"{found.source}: the training and test images differ in size")
+    arrays = [array.byte().numpy() for images, labels in splits for array in (images[:, 0], labels)]
+    canonical = tuple(map(checksum, arrays)) == entry.checksums
+    return Dataset(entry.name, splits[0], splits[1], entry.classes, found.source, False, canonical)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ CHUNK_BYTES = 1 << 20
 def find_file(folder: Path, name: str) -> Path | None:
     """Return the file in ``folder`` that has any usual spelling of ``name``."""
     for stem in (name, name.replace("-idx", ".idx")):
-        for path in (folder / stem, folder / f"{stem}.gz"):
+        # Kaggle's archives put each file in a folder of its own name.
+        for path in (folder / stem, folder / f"{stem}.gz", folder / name / stem, folder / stem / name, folder / stem / stem):
             # Unlike Path.is_file before Python 3.14, this does not raise for a folder we may not enter.
             if os.path.isfile(path):
                 return path
@@ -65,27 +67,34 @@ def chunks(stream: BufferedIOBase, limit: int) -> Iterator[bytes]:
         yield chunk
 
 
-def check_start(path: Path, start: bytes) -> None:
-    """Refuse the commonest results of a failed download, given a file's first bytes."""
+def misdownloaded(start: bytes) -> str | None:
+    """Return which common result of a failed download a file's first bytes show, if any."""
     if not start:
-        raise DataError(f"{path}: the file is empty")
+        return "the file is empty"
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!", b"<?xml", b"<h")):
-        raise DataError(f"{path}: a web page (HTML), not data; download the file again")
+        return "a web page (HTML), not data; download the file again"
     if start.startswith(b"version http"):
-        raise DataError(f"{path}: a Git LFS pointer, not data; run git lfs pull")
+        return "a Git LFS pointer, not data; run git lfs pull"
+    return None
 
 
-def check_labels(path: Path, labels: NDArray[np.uint8], entry: Entry) -> None:
+def check_start(path: Path, start: bytes) -> None:
+    """Refuse a file that `misdownloaded` knows."""
+    if why := misdownloaded(start):
+        raise DataError(f"{path}: {why}")
+
+
+def check_labels(path: Path, labels: NDArray[Any], entry: Entry) -> None:
     """Refuse a label that is not one of the data set's classes."""
-    if labels.max() >= len(entry.classes):
-        index = labels.argmax()
+    if labels.max() >= len(entry.classes) or labels.min() < 0:
+        index = labels.argmin() if labels.min() < 0 else labels.argmax()
         raise DataError(
             f"{path}: label {labels[index]} at index {index} is out of range; "
             f"{entry.title} has classes 0 to {len(entry.classes) - 1}"
         )
 
 
-def as_split(images: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Split:
+def as_split(images: NDArray[np.uint8], labels: NDArray[Any]) -> Split:
     """Return the arrays as a :class:`Split`, adding a channel axis to images that have none."""
     pixels = torch.from_numpy(images).view(len(images), -1, *images.shape[-2:])
     return Split(pixels, torch.from_numpy(labels.astype(np.int64)))

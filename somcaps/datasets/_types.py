@@ -1,5 +1,6 @@
 """What the data layer returns and raises."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,11 +9,23 @@ from torch import Tensor
 from somcaps._checks import one_line
 
 
-class DataError(Exception):
-    """Data is missing or unusable. The message is one line that names the file and the cause."""
+class Message(Exception):
+    """One printable line, and under it a line for each of the ``details``."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, details: Iterable[str] = ()) -> None:
         super().__init__(one_line(message))
+        self.details = tuple(map(one_line, details))
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.args[0], *self.details])
+
+
+class DataError(Message):
+    """Data is missing or unusable. A line names the file and the cause; ``details`` lists any further files."""
+
+
+class DataWarning(Message, UserWarning):
+    """The data can be used, but something in it was passed over or may mislead."""
 
 
 class SampleWarning(UserWarning):
@@ -57,6 +70,8 @@ class Dataset:
         source: The folder that the files are in, or ``"bundled sample"``.
         is_sample: Whether this is the bundled sample and not the full set.
         canonical: Whether every file matches its published checksum.
+        info: For smallNORB, each image's instance, elevation, azimuth and lighting, int64 of shape
+            ``(N, 4)``, under ``"train"`` and ``"test"``.
     """
 
     name: str
@@ -66,3 +81,7 @@ class Dataset:
     source: str
     is_sample: bool
     canonical: bool
+    info: dict[str, Tensor] = field(default_factory=dict, repr=False)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"info": {}} | state)  # older pickles lack it

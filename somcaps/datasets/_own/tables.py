@@ -1,0 +1,192 @@
+"""A table of file names and labels. The column of file names is the one that names images."""
+
+import os
+import re
+import sys
+import warnings
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from somcaps.datasets._own.cells import Row, readings
+from somcaps.datasets._own.folders import images_under
+from somcaps.datasets._own.pictures import is_image
+from somcaps.datasets._own.types import SPLIT_NAMES, TRAIN, Example, clean, some
+from somcaps.datasets._types import DataError, DataWarning
+
+_LABEL_HEADS = {"label", "labels", "class", "classes", "classname", "labelname", "category", "target"}
+_FILE_HEADS = {"file", "filename", "filenames", "filepath", "filepaths", "path", "image", "imageid", "id"}
+_SPLIT_HEADS = {"split", "set", "subset", "dataset", "partition"}
+_SAMPLE = 200
+
+
+class NoLabels(DataError):
+    """A table is about something else: it names no images, or gives them no labels."""
+
+
+def _key(head: str) -> str:
+    return re.sub(r"[\W_]", "", head.casefold())
+
+
+def _cell(row: Row, column: int) -> str:
+    return row[1][column] if column < len(row[1]) else ""
+
+
+def split_of(path: Path) -> str | None:
+    """Return the split that a file's name mentions, as ``mnist_train.csv`` does."""
+    words = re.findall("[a-z]+", path.name.lower())
+    found = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return found.pop() if len(found) == 1 else None
+
+
+class Images:
+    """The images under a folder, to be looked up by whatever part of their path a table gives."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._by_stem: defaultdict[str, list[str]] = defaultdict(list)
+        for path in images_under(root):
+            self._by_stem[os.path.splitext(clean(os.path.basename(path)))[0].casefold()].append(path)
+
+    def find(self, cell: str, split: str | None = None) -> list[str]:
+        """Return the images that ``cell`` fits best. More than one means that it is ambiguous."""
+        given = [part for part in re.split(r"[\\/]", cell) if part not in ("", ".")]
+        if not given:
+            return []
+        stem = os.path.splitext(given[-1])[0] if is_image(given[-1]) else given[-1]
+        ranked: defaultdict[tuple[bool, ...], list[str]] = defaultdict(list)
+        for path in self._by_stem.get(stem.casefold(), ()):
+            parts = [clean(part) for part in Path(path).relative_to(self.root).parts]
+            parts[-1] = parts[-1] if is_image(given[-1]) else os.path.splitext(parts[-1])[0]
+            # The shorter path must be the end of the longer, which may come from another machine.
+            pairs = list(zip(reversed(parts), reversed(given), strict=False))
+            if all(ours.casefold() == theirs.casefold() for ours, theirs in pairs):
+                own_split = split is not None and any(SPLIT_NAMES.get(p.lower()) == split for p in parts[:-1])
+                ranked[parts == given, own_split, all(a == b for a, b in pairs)].append(path)
+        elsewhere = os.path.join(self.root, cell.replace("\\", "/"))
+        if (os.path.isabs(cell) or ".." in given) and is_image(cell) and os.path.isfile(elsewhere):
+            return [os.path.normpath(elsewhere)]
+        return ranked[max(ranked)] if ranked else []
+
+
+@dataclass
+class _Table:
+    path: Path
+    header: list[str]
+    rows: list[Row]
+    files: int
+
+    def named(self, heads: set[str]) -> list[int]:
+        return [at for at, head in enumerate(self.header) if _key(head) in heads and at != self.files]
+
+
+def _locate(path: Path, images: Images) -> tuple[list[Row], int]:
+    """Return the reading of the file, and the column in it, that name the most images."""
+    best: tuple[tuple[int, ...], list[Row], int] = ((0, 0), [], 0)
+    for rows in readings(path):
+        sample = rows[:_SAMPLE]
+        for column in range(min(64, max((len(cells) for _, cells in sample), default=0))):
+            cells = {_cell(row, column) for row in sample}
+            titled = any(_key(_cell(row, column)) in _FILE_HEADS for row in sample[:10])
+            found = {cell for cell in cells if images.find(cell)}
+            # A column of row numbers can pass for the names of 1.jpg and 2.jpg, but has no suffix or title.
+            suffixed = sum(is_image(cell) for cell in cells)
+            score = (len(found) * (1 + bool(suffixed) + titled), suffixed)
+            if score > best[0]:
+                best = score, rows, column
+    if not best[1]:
+        raise NoLabels(f"{path}: no column names the images in {images.root}")
+    return best[1:]
+
+
+def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
+    """Separate the header, the rows, and the titles and notes around them."""
+    rows, files = _locate(path, images)
+    listed = [at for at, row in enumerate(rows) if is_image(_cell(row, files)) or images.find(_cell(row, files))]
+    first, last = listed[0], listed[-1]
+    heads = _LABEL_HEADS | _FILE_HEADS | {_key(label_column or "label")}
+    titled = [at for at in range(first) if len(rows[at][1]) > 1 and heads & set(map(_key, rows[at][1]))]
+    values = {(at, cell) for _, cells in rows[first:] for at, cell in enumerate(cells) if cell}
+
+    def is_data(row: Row) -> bool:
+        """Tell a row whose file is missing, and has no suffix, from a note: it shares a label with others."""
+        return bool(_cell(row, files)) and any(pair in values for pair in enumerate(row[1]) if pair[0] != files)
+
+    while first and first - 1 not in titled and is_data(rows[first - 1]):
+        first -= 1
+    header = rows[titled[-1] if titled else first - 1][1] if first else []
+    suffixed = is_image(_cell(rows[last], files))
+    body = []
+    for at, row in enumerate(rows[first:], first):
+        filled = [cell for cell in row[1] if cell]
+        if row[1] == header or (filled[0].startswith("#") and not images.find(_cell(row, files))):
+            continue
+        if at > last and (len(filled) == 1 if not suffixed else not _shares_a_label(row, rows[: last + 1])):
+            warnings.warn(DataWarning(f"{path}: passed over line {row[0]}, which names no image"), stacklevel=2)
+            continue
+        body.append(row)
+    return _Table(path, header, body, files)
+
+
+def _shares_a_label(row: Row, others: list[Row]) -> bool:
+    return any(cell and _cell(other, at) == cell for at, cell in enumerate(row[1]) for other in others)
+
+
+def _label_column(table: _Table, name: str | None, splits: list[int]) -> int:
+    if name is not None:
+        if len(found := table.named({_key(name)})) != 1:
+            raise DataError(
+                f"{table.path}: --label-column must name one column of {some(table.header, 20)}, got {name!r}"
+            )
+        return found[0]
+    width = max(len(cells) for _, cells in table.rows)
+    filled = [at for at in range(width) if at != table.files and any(_cell(row, at) for row in table.rows)]
+    found = [at for at in table.named(_LABEL_HEADS) if at in filled] or [at for at in filled if at not in splits]
+    if len(found) > 1:  # row numbers and the like are no labels
+        found = [at for at in found if len({_cell(row, at) for row in table.rows}) < len(table.rows)] or found
+    if not found:
+        raise NoLabels(f"{table.path}: names images, but has no column of labels")
+    if len(found) > 1:
+        names = some(table.header[at] if at < len(table.header) else f"column {at + 1}" for at in found)
+        remedy = "pass --label-column" if table.header else "add a header, and pass --label-column"
+        raise DataError(f"{table.path}: ambiguous: the labels could be in {names}; {remedy}")
+    return found[0]
+
+
+def read_table(path: Path, images: Images, label_column: str | None) -> dict[str, list[Example]]:
+    """Return the examples of each split, in an order that does not depend on that of the rows."""
+    table = _find_body(path, images, label_column)
+    splits = [
+        at
+        for at in table.named(_SPLIT_HEADS)
+        if any(_cell(row, at).lower() in SPLIT_NAMES for row in table.rows)
+    ]
+    labels, default = _label_column(table, label_column, splits), split_of(path)
+    width = len(table.header) or Counter(len(cells) for _, cells in table.rows).most_common(1)[0][0]
+    found: dict[tuple[str, str], tuple[str, int]] = {}
+    faults = []
+    for row in table.rows:
+        line, name, label = row[0], _cell(row, table.files), _cell(row, labels)
+        split = SPLIT_NAMES.get(_cell(row, splits[0]).lower()) if splits else default or TRAIN
+        files = images.find(name, split if splits else default)
+        if not files:
+            faults.append(f"line {line}: '{name}' is missing" if name else f"line {line}: has no file name")
+        elif len(files) > 1:
+            faults.append(f"line {line}: '{name}' could be {some(files)}; give more of its path")
+        elif not label:
+            faults.append(f"line {line}: '{name}' has no label")
+        elif "\n" in label or "\r" in label:
+            faults.append(f"line {line}: the label of '{name}' runs over several lines; is a quote left open?")
+        elif labels < width and any(row[1][width:]):
+            faults.append(f"line {line}: has more than {width} cells; put quotes around a label with a comma")
+        elif split is None:
+            faults.append(f"line {line}: the split must be train, val or test, got '{_cell(row, splits[0])}'")
+        elif (other := found.setdefault((split, files[0]), (sys.intern(label), line)))[0] != label:
+            faults.append(f"line {line}: '{name}' is '{label}', but '{other[0]}' on line {other[1]}")
+    if faults:
+        rows = f"{len(faults):,} row{'s' * (len(faults) > 1)}"
+        raise DataError(f"{path}: {rows} cannot be used; mend or remove them", faults)
+    parts: defaultdict[str, list[Example]] = defaultdict(list)
+    for (split, file), (label, _) in found.items():
+        parts[split].append(Example(file, file, label))
+    return {split: sorted(part, key=lambda each: (each.label, clean(each.name))) for split, part in parts.items()}
