@@ -9,7 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from somcaps.datasets._catalogue import CIFAR10
-from somcaps.datasets._reading import as_split, check_labels, check_start, chunks, find_file, find_files, open_data
+from somcaps.datasets._reading import (
+    as_split,
+    check_labels,
+    check_start,
+    chunks,
+    find_file,
+    find_files,
+    open_data,
+)
 from somcaps.datasets._types import DataError, Dataset, Split
 
 CIFAR_HINT = (

@@ -23,7 +23,13 @@ def find_file(folder: Path, name: str) -> Path | None:
     """Return the file in ``folder`` that has any usual spelling of ``name``."""
     for stem in (name, name.replace("-idx", ".idx")):
         # Kaggle's archives put each file in a folder of its own name.
-        for path in (folder / stem, folder / f"{stem}.gz", folder / name / stem, folder / stem / name, folder / stem / stem):
+        for path in (
+            folder / stem,
+            folder / f"{stem}.gz",
+            folder / name / stem,
+            folder / stem / name,
+            folder / stem / stem,
+        ):
             # Unlike Path.is_file before Python 3.14, this does not raise for a folder we may not enter.
             if os.path.isfile(path):
                 return path

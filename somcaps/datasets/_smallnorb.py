@@ -13,7 +13,15 @@ import torch
 from numpy.typing import NDArray
 
 from somcaps.datasets._catalogue import SMALLNORB
-from somcaps.datasets._reading import as_split, check_labels, check_start, chunks, find_file, find_files, open_data
+from somcaps.datasets._reading import (
+    as_split,
+    check_labels,
+    check_start,
+    chunks,
+    find_file,
+    find_files,
+    open_data,
+)
 from somcaps.datasets._types import DataError, Dataset
 
 SMALLNORB_HINT = "fetch its dat and cat files from https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"

@@ -4,25 +4,30 @@ import io
 import os
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from somcaps._checks import check_int
-from somcaps._files import write_atomically
-from somcaps.models import CapsNet
+from somcaps.datasets._catalogue import CATALOGUE, MNIST
+from somcaps.datasets._own.pictures import describe
+from somcaps.training import backbone
+from somcaps.training.classifier import CapsClassifier, Classifier, CustomClassifier
 from somcaps.training.error import TrainingError
+from somcaps.training.folders import CHECKPOINT, WEIGHTS, write
+from somcaps.training.nets import check_size
 from somcaps.training.optimizer import make_optimizer
-from somcaps.training.recipe import Recipe
+from somcaps.training.processes import on_all, on_leader
+from somcaps.training.recipe import CUSTOM, MAX_SIDE, OWN, Recipe
 
-FORMAT = 1
-CHECKPOINT, WEIGHTS, METRICS = "checkpoint.pt", "weights.pt", "metrics.json"
-MAX_BYTES = 2**30
-# A checkpoint takes 12 bytes for each, so no run can write one that is too large to read.
-MAX_PARAMETERS = 80_000_000
+FORMAT = 2
+MAX_BYTES = 2**32
 
 
 @dataclass
@@ -30,43 +35,21 @@ class Run:
     """A run between two epochs.
 
     Attributes:
-        data: The ``--data`` that it started with, if any.
+        data: The path of its data, if it was given one.
         fingerprint: A checksum of its training data.
+        held_out_fingerprint: A checksum of what it is scored on. Format 1 had none.
         losses: The mean loss of each finished epoch.
         seconds: The time that those epochs took.
     """
 
     recipe: Recipe
-    image_shape: tuple[int, ...]
-    num_classes: int
     data: str | None
     fingerprint: int
-    model: CapsNet
+    held_out_fingerprint: int | None
+    model: Classifier
     optimizer_state: dict[int, dict[str, Tensor]]
     losses: list[float]
     seconds: float
-
-
-def write(path: Path, data: bytes) -> None:
-    """Write a file whole or not at all."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, data)
-    except OSError as error:
-        cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise TrainingError(f"{path}: cannot write: {cause}; choose another --out") from error
-
-
-def outline(recipe: Recipe, image_shape: tuple[int, ...], num_classes: int) -> CapsNet:
-    """Return the model on the meta device, which takes no memory, unless it is too large to store."""
-    with torch.device("meta"):
-        model = recipe.build(image_shape, num_classes)
-    if (size := sum(p.numel() for p in model.parameters())) > MAX_PARAMETERS:
-        raise ValueError(
-            f"images of shape {image_shape} need a model of {size:,} parameters, "
-            f"over the limit of {MAX_PARAMETERS:,}"
-        )
-    return model
 
 
 def _serialise(value: object) -> bytes:
@@ -75,21 +58,35 @@ def _serialise(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def _weights(model: CapsNet) -> dict[str, Tensor]:
-    return {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+def _weights(model: Classifier) -> dict[str, Tensor]:
+    own = model.model if isinstance(model, CustomClassifier) else model
+    return {name: tensor.cpu().contiguous() for name, tensor in own.state_dict().items()}
 
 
-def save_weights(model: CapsNet, folder: Path) -> None:
+def save_weights(model: Classifier, folder: Path) -> None:
     """Write the model's state dict, as contiguous CPU tensors."""
     write(folder / WEIGHTS, _serialise(_weights(model)))
 
 
 def save_run(run: Run, folder: Path) -> None:
-    """Write the checkpoint: tensors and plain values only."""
-    stored = {**vars(run), "format": FORMAT, "recipe": asdict(run.recipe), "model": _weights(run.model)}
+    """Write the checkpoint: CPU tensors and plain values only."""
+    model, weights = run.model, _weights(run.model)
     # The loss shows a bad step only at the next one, by when this would have replaced a good checkpoint.
-    if not all(tensor.isfinite().all() for tensor in stored["model"].values()):
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise TrainingError(f"the weights are not finite after epoch {len(run.losses)}; try a lower --lr")
+    state = {
+        at: {key: value.cpu() for key, value in each.items()} for at, each in run.optimizer_state.items()
+    }
+    stored = vars(run) | {
+        "format": FORMAT,
+        "recipe": asdict(run.recipe),
+        "image_shape": tuple(model.image_shape),
+        "classes": list(model.classes),
+        "preprocessing": model.preprocessing,
+        "backbone": model.get_submodule("backbone").description if run.recipe.backbone else None,
+        "model": weights,
+        "optimizer_state": state,
+    }
     write(folder / CHECKPOINT, _serialise(stored))
 
 
@@ -116,44 +113,94 @@ def _layout(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dty
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
-def _restore(stored: dict[str, Any]) -> Run:
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint of format 1, which knew only the published data sets, as one of format 2."""
+    classes = CATALOGUE.get(stored["recipe"]["dataset"], MNIST).classes
+    if stored["num_classes"] != len(classes):
+        raise ValueError(f"num_classes must be {len(classes)}, got {stored['num_classes']!r}")
+    added = {"classes": list(classes), "backbone": None, "held_out_fingerprint": None}
+    return stored | added | {"preprocessing": describe(tuple(stored["image_shape"]))}
+
+
+def _build(recipe: Recipe, shape: tuple[int, ...], classes: tuple[str, ...], about: Any) -> Classifier:
+    base = None
+    if recipe.backbone is not None:
+        base = backbone.rebuild(about, frozen=not recipe.fine_tune), check_int("width", about["width"])
+    return CapsClassifier(recipe.build(shape, len(classes), base), classes)
+
+
+def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
     recipe = Recipe(**stored["recipe"])
     shape = tuple(check_int("image_shape", size) for size in stored["image_shape"])
-    model = outline(recipe, shape, check_int("num_classes", stored["num_classes"]))
-    if _layout(stored["model"]) != _layout(model.state_dict()):
+    if len(shape) != 3 or (recipe.dataset == OWN and shape[1] * shape[2] > MAX_SIDE**2):
+        raise ValueError(f"image_shape {shape} is not three sizes, or is over the limit")
+    if stored["preprocessing"] != describe(shape):
+        raise ValueError("its preprocessing is not the one that somcaps has")
+    classes, about = tuple(stored["classes"]), stored["backbone"]
+    if not all(isinstance(name, str) for name in classes):
+        raise TypeError("classes must be names")
+    if (own is None) == (recipe.model == CUSTOM):
+        remedy = "so pass one like it as model=, from Python" if own is None else "so leave model= out"
+        raise TrainingError(
+            f"{path}: was {'not ' * (own is not None)}trained with a model of your own, {remedy}"
+        )
+
+    # On the meta device a model takes no memory, whatever the file claims.
+    with torch.device("meta"):
+        model = (
+            _build(recipe, shape, classes, about) if own is None else CustomClassifier(own, shape, classes)
+        )
+    check_size(model, recipe, shape)
+    if _layout(stored["model"]) != _layout((model if own is None else own).state_dict()):
+        if own is not None:
+            raise TrainingError(f"{path}: its weights do not have the names and shapes of this model's")
+        if about and (version := about["transformers"]) != metadata.version("transformers"):
+            raise TrainingError(
+                f"{path}: its backbone does not fit this transformers; install version {version}"
+            )
         raise ValueError("the weights do not fit the recipe")
     losses = [float(loss) for loss in stored["losses"]]
     if len(losses) > recipe.epochs:
         raise ValueError(f"it has the losses of {len(losses)} epochs, out of {recipe.epochs}")
     state = stored["optimizer_state"]
-    shapes = {index: {name: value.shape for name, value in each.items()} for index, each in state.items()}
-    if shapes != (make_optimizer(model, recipe).state_shapes() if losses else {}):
-        raise ValueError("the optimiser's state does not fit the model")
+    if own is None:  # the user may have frozen other parts of their model since; see `check_optimizer`
+        check_optimizer(state, model, recipe, stepped=bool(losses))
     if not isinstance(data := stored["data"], str | None):
         raise TypeError(f"data must be a path or None, got {type(data).__name__}")
     fingerprint, seconds = check_int("fingerprint", stored["fingerprint"], 0), float(stored["seconds"])
+    if (held_out := stored["held_out_fingerprint"]) is not None:
+        check_int("held_out_fingerprint", held_out, 0)
 
-    with torch.random.fork_rng(devices=[]):
-        model = recipe.build(shape, stored["num_classes"])
-    model.load_state_dict(stored["model"])
-    return Run(recipe, shape, stored["num_classes"], data, fingerprint, model, state, losses, seconds)
+    if own is None:
+        with torch.random.fork_rng(devices=[]):
+            model = _build(recipe, shape, classes, about)
+    (model if own is None else own).load_state_dict(stored["model"])
+    return Run(recipe, data, fingerprint, held_out, model, state, losses, seconds)
 
 
-def load_run(folder: Path) -> Run:
-    """Read a run's checkpoint, without running any code from it."""
-    path = folder / CHECKPOINT
+def check_optimizer(state: dict[int, Any], model: nn.Module, recipe: Recipe, *, stepped: bool) -> None:
+    """Raise ValueError unless ``state`` is that of the model's optimiser."""
+    shapes = {index: {name: value.shape for name, value in each.items()} for index, each in state.items()}
+    expected = make_optimizer(model, recipe).state_shapes() if stepped else {}
+    if recipe.borrows_weights and shapes:  # a weight that is never used has no state
+        expected = {index: value for index, value in expected.items() if index in shapes}
+    if shapes != expected:
+        raise ValueError("the optimiser's state does not fit the model")
+
+
+def find(folder: Path) -> Path:
+    """Return the path of the run's checkpoint, if it has one."""
     if os.path.isfile(folder):
         raise TrainingError(f"{folder}: is a file; pass the folder of the run")
-    if not os.path.isfile(path):
+    if not os.path.isfile(path := folder / CHECKPOINT):
         raise TrainingError(f"{path}: no such file, so there is no run to load")
+    return path
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        stored = _read(path)
-        version = check_int("format", stored["format"])
-        if version != FORMAT:
-            raise TrainingError(
-                f"{path}: has format {version!r}, and this somcaps reads {FORMAT}; upgrade somcaps"
-            )
-        return _restore(stored)
+        yield
     except TrainingError:
         raise
     except PermissionError as error:
@@ -165,16 +212,55 @@ def load_run(folder: Path) -> Run:
         raise TrainingError(f"{path}: damaged checkpoint: {cause or type(error).__name__}") from error
 
 
-def load_model(folder: str | os.PathLike[str]) -> CapsNet:
-    """Return the model of the run that `somcaps train` wrote to ``folder``, on the CPU and in eval mode.
+def read(folder: Path) -> dict[str, Any]:
+    """Return what a run's checkpoint holds, in the present format, without running any code from it."""
+    with _reading(path := find(folder)):
+        stored = _read(path)
+        if (version := check_int("format", stored["format"])) > FORMAT:
+            raise TrainingError(
+                f"{path}: has format {version!r}, and this somcaps reads up to {FORMAT}; upgrade somcaps"
+            )
+        return _upgraded(stored) if version == 1 else stored
 
-    An unfinished run gives the model of its last whole epoch, with a warning.
+
+def load_run(folder: Path, own: nn.Module | None = None) -> Run:
+    """Return the run in ``folder``. Only the leader reads it, since other machines may not see the folder."""
+    stored, runs = on_leader(read, folder), []
+
+    def restore() -> None:
+        with _reading(folder / CHECKPOINT):
+            runs.append(_restore(stored, own, folder / CHECKPOINT))
+
+    on_all(restore)
+    return runs[0]
+
+
+def load_finished(folder: str | os.PathLike[str], own: nn.Module | None = None) -> Run:
+    """Return the run in ``folder`` for use in this process alone, with a warning if it is unfinished."""
+    place = Path(os.path.expanduser(folder))
+    stored = read(place)
+    with _reading(place / CHECKPOINT):
+        run = _restore(stored, own, place / CHECKPOINT)
+    if len(run.losses) < run.recipe.epochs:
+        message = f"The run in {folder} has finished only {len(run.losses)} of {run.recipe.epochs} epochs."
+        warnings.warn(message, stacklevel=3)
+    run.model.eval()
+    return run
+
+
+def load_model(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> Classifier:
+    """Return the model of the run in ``folder``, on the CPU and in eval mode.
+
+    It needs nothing but the folder's checkpoint. Unless the run trained your own model, the result is
+    also a `somcaps.models.CapsNet`. An unfinished run gives its last saved epoch, with a warning.
+
+    Args:
+        folder: The ``out`` of `fit` or of `somcaps train`.
+        model: For a run of your own model, one of the same form, into which the weights are loaded.
 
     Raises:
         TrainingError: If the folder's checkpoint is missing or damaged.
     """
-    run = load_run(Path(os.path.expanduser(folder)))
-    if len(run.losses) < run.recipe.epochs:
-        message = f"The run in {folder} has finished only {len(run.losses)} of {run.recipe.epochs} epochs."
-        warnings.warn(message, stacklevel=2)
-    return run.model.eval()
+    if not isinstance(model, nn.Module | None):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return load_finished(folder, model).model

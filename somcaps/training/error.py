@@ -1,5 +1,7 @@
 """The error that ends a run."""
 
+from somcaps.datasets._types import Message
 
-class TrainingError(Exception):
-    """A run cannot go on. The message is one line that says why."""
+
+class TrainingError(Message):
+    """A run cannot go on, or cannot be used. The message is one line that says why."""

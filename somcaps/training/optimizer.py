@@ -32,6 +32,8 @@ class MuonAdamW(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"] if group.get("muon") else ():
+                if weight.grad is None:
+                    continue
                 grad, weight.grad = weight.grad, None  # so that AdamW passes over it
                 state = self.state[weight]
                 if not state:
@@ -54,11 +56,16 @@ class MuonAdamW(torch.optim.AdamW):
 
 def make_optimizer(model: nn.Module, recipe: Recipe) -> MuonAdamW:
     """Return the optimiser. It decays the matrices, and leaves scales and biases alone."""
-    kernels = [m.weight for m in model.modules() if recipe.muon and isinstance(m, nn.Conv2d)]
-    rest = [p for p in model.parameters() if not any(p is kernel for kernel in kernels)]
+    slow = list(model.get_submodule("backbone").parameters()) if recipe.fine_tune else []
+    taken = {id(p) for p in slow} | {id(p) for p in model.parameters() if not p.requires_grad}
+    convolutions = [m for m in model.modules() if recipe.muon and isinstance(m, nn.Conv2d)]
+    kernels = [m.weight for m in convolutions if id(m.weight) not in taken]
+    taken |= {id(kernel) for kernel in kernels}
+    rest = [p for p in model.parameters() if id(p) not in taken]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in rest if p.dim() > 1]},
         {"params": [p for p in rest if p.dim() <= 1], "weight_decay": 0.0},
         {"params": kernels, "muon": getattr(torch, recipe.precision)},
+        {"params": slow, "weight_decay": 0.0, "lr_share": recipe.backbone_lr_share},
     ]
     return MuonAdamW(groups, recipe.lr, betas=(0.9, 0.99), weight_decay=recipe.weight_decay, foreach=True)

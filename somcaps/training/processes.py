@@ -102,13 +102,13 @@ def on_all(action: Callable[..., T], *arguments: Any) -> list[T]:
         return [action(*arguments)]
     outcomes: list[Any] = [None] * ranks
     try:
-        outcome: tuple[T | None, str | None] = action(*arguments), None
+        outcome: tuple[T | None, Exception | None] = action(*arguments), None
     except (DataError, TrainingError) as error:
-        outcome = None, f"{error} (in process {rank})" if rank else str(error)
+        outcome = None, type(error)(error.args[0] + f" (in process {rank})" * bool(rank), error.details)
     dist.all_gather_object(outcomes, outcome)
-    for _, message in outcomes:
-        if message is not None:
-            raise TrainingError(message)
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure
     return [result for result, _ in outcomes]
 
 

@@ -4,57 +4,75 @@ import json
 import os
 import time
 import warnings
-import zlib
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 import somcaps
-from somcaps import SOMRouting, datasets
-from somcaps.training import checkpoint
-from somcaps.training.checkpoint import CHECKPOINT, METRICS, WEIGHTS, Run
+from somcaps import SOMRouting
+from somcaps.datasets import SampleWarning
+from somcaps.models import CapsNet
+from somcaps.training import backbone, checkpoint, folders, nets
+from somcaps.training.backbone import Pretrained
+from somcaps.training.checkpoint import Run
+from somcaps.training.classifier import Classifier
+from somcaps.training.data import Data, Source, absolute, load
+from somcaps.training.defaults import adapted
 from somcaps.training.error import TrainingError
-from somcaps.training.loop import (
-    accuracy,
-    reseed,
-    steps_per_epoch,
-    train_epoch,
-)
+from somcaps.training.evaluation import tally
+from somcaps.training.features import with_features
+from somcaps.training.folders import CHECKPOINT, CONFUSION, METRICS, WEIGHTS
+from somcaps.training.loop import reseed, score, steps_per_epoch, train_epoch
 from somcaps.training.optimizer import make_optimizer
-from somcaps.training.processes import is_leader, on_all, on_leader, say, world
-from somcaps.training.recipe import Recipe
-from somcaps.training.task import Task, make_task
+from somcaps.training.processes import fast_at_bfloat16, is_leader, layout, on_all, on_leader, say, world
+from somcaps.training.recipe import OWN, Recipe
+from somcaps.training.task import Task
+
+# A checkpoint with a pretrained backbone can take longer to write than an epoch takes to train.
+BACKBONE_SAVE_SECONDS = 30
 
 
-def _load(recipe: Recipe, data: str | None) -> tuple[datasets.Dataset, Task, int]:
-    """Return the data, the task made of it, and a checksum of what is trained on."""
+@dataclass(frozen=True)
+class Job:
+    """What a run needs besides its recipe: its data, its folder if any, and the user's own model if any."""
+
+    source: Source
+    out: Path | None
+    device: torch.device
+    verbose: bool = True
+    model: nn.Module | None = None
+
+    @property
+    def shows_progress(self) -> bool:
+        return self.verbose and is_leader()
+
+    def say(self, message: str) -> None:
+        if self.verbose:
+            say(message)
+
+
+def _load(recipe: Recipe, source: Source, job: Job, side: int | None) -> tuple[Data, tuple[int, int]]:
+    """Return the data and its checksums, which all processes must agree on."""
     loaded = []
 
-    def load() -> int:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", datasets.SampleWarning)
-            dataset = datasets.load("mnist" if recipe.dataset == "multimnist" else recipe.dataset, data)
-        for warning in caught:
-            say(f"Note: {warning.message}")
-        task = make_task(dataset, recipe)
-        loaded.append((dataset, task))
-        images, labels = (tensor.contiguous().numpy().data for tensor in task.train)
-        return zlib.crc32(labels, zlib.crc32(images))
+    def read() -> tuple[int, int]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", SampleWarning)
+            if not is_leader():
+                warnings.simplefilter("ignore")
+            loaded.append(load(recipe, source, side=side, progress=job.shows_progress))
+        return loaded[0].fingerprints()
 
     # If one process's download failed, it has the sample, takes fewer steps, and leaves the others waiting.
-    fingerprints = on_all(load)
-    dataset, task = loaded[0]
+    fingerprints = on_all(read)
     if len(set(fingerprints)) > 1:
-        raise TrainingError(f"{dataset.source}: the processes found different data; give all the same --data")
-    return dataset, task, fingerprints[0]
-
-
-def _absolute(data: str | None) -> str | None:
-    return None if data is None else str(Path(os.path.expanduser(data)).absolute())
+        raise TrainingError(f"{loaded[0].source}: the processes found different data; give all the same path")
+    return loaded[0], fingerprints[0]
 
 
 def _check_free(out: Path) -> None:
@@ -67,124 +85,204 @@ def _check_free(out: Path) -> None:
 
 
 def _begin(run: Run, out: Path, overwrite: bool) -> None:
-    """Write the first checkpoint, so that a bad folder shows at once, then drop an old run's results."""
+    """Write the first checkpoint, so that a full disk shows at once, then drop an old run's results."""
     if not overwrite:
-        _check_free(out)  # again, since another run may have started while the data loaded
+        _check_free(out)  # again, since a somcaps that takes no lock may have started while the data loaded
     checkpoint.save_run(run, out)
-    for path in (out / METRICS, out / WEIGHTS):
+    for path in (out / METRICS, out / WEIGHTS, out / CONFUSION):
         try:
             path.unlink(missing_ok=True)
         except OSError as error:
             raise TrainingError(f"{path}: cannot replace it: {error.strerror}") from error
 
 
-def start(recipe: Recipe, data: str | None, out: Path, device: torch.device, *, overwrite: bool) -> None:
-    """Train a new run in ``out``."""
-    if not overwrite:
-        on_leader(_check_free, out)
-    dataset, task, fingerprint = _load(recipe, data)
-    shape = tuple(task.held_out.images.shape[1:])
-    try:
-        checkpoint.outline(recipe, shape, task.num_classes)
-    except ValueError as error:
-        raise TrainingError(f"{dataset.source}: {error}") from error
-    reseed(recipe.seed, 0)
-    model = recipe.build(shape, task.num_classes)
-    run = Run(recipe, shape, task.num_classes, _absolute(data), fingerprint, model, {}, [], 0.0)
-    on_leader(_begin, run, out, overwrite)
-    _finish(run, dataset, task, out, device)
+def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
+    """Train a new run. For the user's own images, what ``settings`` leave open is adapted to them."""
+    recipe = Recipe(**settings)
+    with folders.locked(job.out):
+        if job.out and not overwrite:
+            on_leader(_check_free, job.out)
+        reseed(recipe.seed, 0)
+        pretrained: list[tuple[Pretrained, int]] = []
+        if name := recipe.backbone:
+            on_all(lambda: pretrained.append(backbone.download(name, frozen=not recipe.fine_tune)))
+        base, side = pretrained[0] if pretrained else (None, None)
+        data, fingerprints = _load(recipe, job.source, job, side)
+        if recipe.dataset == OWN:
+            chosen = adapted(recipe, len(data.task.train.labels), data.image_shape, len(data.classes))
+            if chosen.get("muon") and all(on_all(fast_at_bfloat16, job.device)):
+                chosen["precision"] = "bfloat16"
+            recipe = Recipe(**chosen | {"image_size": side} | settings)
+        reseed(recipe.seed, 0)
+        try:
+            model = nets.new(recipe, data.image_shape, data.classes, base, job.model)
+        except nets.DoesNotFit as error:
+            raise TrainingError(f"{data.source}: {error}") from error
+        run = Run(recipe, absolute(job.source), *fingerprints, model, {}, [], 0.0)
+        if job.out:
+            on_leader(_begin, run, job.out, overwrite)
+        return _finish(run, data, job)
 
 
-def resume(run: Run, data: str | None, out: Path, device: torch.device) -> None:
-    """Train the epochs that ``run`` has left."""
-    dataset, task, fingerprint = _load(run.recipe, run.data if data is None else data)
-    if fingerprint != run.fingerprint or task.held_out.images.shape[1:] != run.image_shape:
-        raise TrainingError(
-            f"{out / CHECKPOINT}: was trained on other data than {dataset.source}; pass its --data"
-        )
-    run.data = _absolute(data) or run.data
-    on_leader(checkpoint.save_run, run, out)  # so that a folder that cannot be written shows at once
-    say(f"Resuming after epoch {len(run.losses)} of {run.recipe.epochs}.")
-    _finish(run, dataset, task, out, device)
+def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier:
+    """Train the epochs that the run in ``job.out`` has left. ``settings``, given its recipe, may only repeat it."""
+    if (out := job.out) is None:
+        raise ValueError("out must be the folder of a run, got None")
+    on_leader(checkpoint.find, out)
+    with folders.locked(out):
+        run = checkpoint.load_run(out, job.model)
+        _check_same(settings(run.recipe), run.recipe, out)
+        try:
+            checkpoint.check_optimizer(run.optimizer_state, run.model, run.recipe, stepped=bool(run.losses))
+        except ValueError as error:
+            raise TrainingError(
+                f"{out / CHECKPOINT}: {error}; train the same parts of it as before"
+            ) from error
+        data, (trained, scored) = _load(run.recipe, run.data if job.source is None else job.source, job, None)
+        flag = "its path" if run.recipe.dataset == OWN else "its --data"
+        same_form = (data.image_shape, data.classes) == (run.model.image_shape, run.model.classes)
+        if trained != run.fingerprint or not same_form:
+            raise TrainingError(
+                f"{out / CHECKPOINT}: was trained on other data than {data.source}; pass {flag}"
+            )
+        if run.held_out_fingerprint not in (None, scored):  # format 1 has none
+            raise TrainingError(
+                f"{out / CHECKPOINT}: was started with other held-out images than those of {data.source}; "
+                f"pass {flag}, or score these with somcaps evaluate"
+            )
+        run.data, run.held_out_fingerprint = absolute(job.source) or run.data, scored
+        on_leader(checkpoint.save_run, run, out)  # so that a folder that cannot be written shows at once
+        job.say(f"Resuming after epoch {len(run.losses)} of {run.recipe.epochs}.")
+        return _finish(run, data, job)
 
 
-def _backends(run: Run, device: torch.device) -> list[str]:
-    """Say which back end routes, and why the compiled one does not if it could have."""
-    images = torch.zeros(run.recipe.batch_size, *run.image_shape, device=device)
-    choices = [
-        each for found in somcaps.explain(run.model.to(device), images).layers.values() for each in found
-    ]
-    names = sorted({choice.backend for choice in choices})
-    if names:
-        slow = device.type == "cpu" and "cpp" not in names
-        why = f" (not cpp: {choices[0].passed_over['cpp']})" if slow else ""
-        say(f"Routing back end: {', '.join(names)}{why}")
-    return names
+def _check_same(settings: dict[str, Any], recipe: Recipe, out: Path) -> None:
+    """Refuse settings that contradict those of a stored run."""
+    for name, value in settings.items():
+        if value != getattr(recipe, name):
+            raise TrainingError(
+                f"{out / CHECKPOINT}: was started with {name}={getattr(recipe, name)!r}, "
+                f"and cannot be resumed with {value!r}; leave the flag out, or start a new run"
+            )
 
 
-def _finish(run: Run, dataset: datasets.Dataset, task: Task, out: Path, device: torch.device) -> None:
-    recipe = run.recipe
-    parameters = sum(p.numel() for p in run.model.parameters())
-    say(
-        f"Training {parameters:,} parameters ({recipe.routing} routing, {device}) on "
-        f"{len(task.train.labels):,} {recipe.dataset} images from {dataset.source}. Output: {out}"
+def _backends(model: nn.Module, batch: Tensor, job: Job) -> dict[str, list[str]]:
+    """Say which back end each capsule layer takes, and why not the compiled one if it could have."""
+    found = {}
+    for layer, choices in somcaps.explain(model, batch).layers.items():
+        if names := sorted({choice.backend for choice in choices}):
+            slow = job.device.type == "cpu" and "cpp" not in names
+            why = f" (not cpp: {choices[0].passed_over['cpp']})" if slow else ""
+            job.say(f"Routing back end: {', '.join(names)} in {layer}{why}")
+            found[layer] = names
+    return found
+
+
+def _finish(run: Run, data: Data, job: Job) -> Classifier:
+    recipe, task = run.recipe, data.task
+    parameters = sum(p.numel() for p in run.model.parameters() if p.requires_grad)
+    what = f"{recipe.dataset} images"
+    if recipe.dataset == OWN:
+        what = f"images of {len(data.classes):,} classes at {data.image_shape[1]} x {data.image_shape[2]}"
+    head = "your own model" if job.model is not None else f"{recipe.routing} routing"
+    job.say(
+        f"Training {parameters:,} parameters ({head}, {job.device}) on {len(task.train.labels):,} {what} "
+        f"from {data.source}." + (f" Output: {job.out}" if job.out else "")
     )
-    backends = _backends(run, device)
-    _train(run, task, out, device)
-    split = "validation" if recipe.validation else "test"
-    score, samples = on_leader(accuracy, run.model, task.held_out, recipe), len(task.held_out.labels)
-    metrics: dict[str, Any] = {
-        f"{split}_accuracy": score,
-        f"{split}_samples": samples,
-        "train_samples": len(task.train.labels),
-        "data_source": dataset.source,
-        "data_is_sample": dataset.is_sample,
-        "data_is_canonical": dataset.canonical,
+    model: nn.Module = run.model.to(job.device)
+    backends = _backends(model.train(), torch.zeros(2, *data.image_shape, device=job.device), job)
+    frozen = recipe.backbone is not None and not recipe.fine_tune
+    if isinstance(model, CapsNet) and frozen and len(run.losses) < recipe.epochs:
+        task = with_features(task, model.backbone, flip=recipe.flip, progress=job.shows_progress)
+        model = CapsNet(nn.Identity(), model.primary, model.head, model.scale)
+    _train(run, model, task, job)
+
+    metrics = on_leader(_scores, run, data) | {
+        "train_samples": len(data.task.train.labels),
+        "classes": list(data.classes),
+        "image_shape": list(data.image_shape),
+        "data_source": data.source,
+        "data_is_sample": data.is_sample,
+        "data_is_canonical": data.canonical,
+        "skipped": data.skipped,
         "parameters": parameters,
         "train_losses": run.losses,
         "train_seconds": round(run.seconds, 1),
-        "device": str(device),
-        "backends": backends,
+        "device": str(job.device),
+        "backends": sorted({name for names in backends.values() for name in names}),
+        "layer_backends": backends,
         "processes": world()[1],
         "threads": torch.get_num_threads(),
         "recipe": asdict(recipe),
         "versions": {"somcaps": somcaps.__version__, "torch": str(torch.__version__)},
     }
-    on_leader(checkpoint.save_weights, run.model, out)
-    on_leader(checkpoint.write, out / METRICS, (json.dumps(metrics, indent=2) + "\n").encode())
-    caveat = " from the bundled sample, not the full MNIST" if dataset.is_sample else ""
-    say(f"{split.capitalize()} accuracy {score:.2%} on {samples:,} images{caveat}. Wrote {out / METRICS}")
+    if job.out:
+        on_leader(checkpoint.save_weights, run.model, job.out)
+        on_leader(folders.write, job.out / METRICS, (json.dumps(metrics, indent=2) + "\n").encode())
+    lines = [_summary(split, metrics) for split in data.scored]
+    job.say(" ".join(lines) + (f" Wrote {job.out / METRICS}" if job.out else ""))
+    run.model.metrics = metrics
+    return run.model.cpu().eval()
 
 
-def _train(run: Run, task: Task, out: Path, device: torch.device) -> None:
+def _scores(run: Run, data: Data) -> dict[str, Any]:
+    # The user's model will predict in float32, so it is scored that way.
+    precision = "float32" if run.recipe.dataset == OWN else run.recipe.precision
+    metrics: dict[str, Any] = {}
+    for split, (images, labels) in data.scored.items():
+        found = tally(score(run.model.eval(), images, precision), labels, data.classes)
+        metrics |= {f"{split}_accuracy": found.accuracy, f"{split}_samples": found.samples}
+        metrics[f"{split}_balanced_accuracy"] = found.balanced_accuracy
+        if labels.shape[1] > 1:
+            metrics[f"{split}_image_accuracy"] = found.image_accuracy
+    return metrics
+
+
+def _summary(split: str, metrics: dict[str, Any]) -> str:
+    figure = f"{metrics[f'{split}_accuracy']:.2%}"
+    if f"{split}_image_accuracy" in metrics:
+        figure += f" by digit and {metrics[f'{split}_image_accuracy']:.2%} by image"
+    caveat = " from the bundled sample, not the full MNIST" if metrics["data_is_sample"] else ""
+    return f"{split.capitalize()} accuracy {figure} on {metrics[f'{split}_samples']:,} images{caveat}."
+
+
+def _train(run: Run, model: nn.Module, task: Task, job: Job) -> None:
     recipe = run.recipe
-    model: nn.Module = run.model.to(device)
-    for part in (run.model.backbone, run.model.primary):
-        part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if len(run.losses) == recipe.epochs:
+        return
+    if isinstance(model, CapsNet):
+        for part in (model.primary,) if recipe.backbone else (model.backbone, model.primary):
+            part.to(memory_format=layout(job.device))  # type: ignore[call-overload]
     optimizer = make_optimizer(model, recipe)
     optimizer.load_state_dict({**optimizer.state_dict(), "state": run.optimizer_state})
+    maps = [module for module in model.modules() if isinstance(module, SOMRouting) and not module.sync]
     if world()[1] > 1:
-        for module in model.modules():
-            if isinstance(module, SOMRouting):
-                module.sync = True
-        model = nn.parallel.DistributedDataParallel(model)
+        for module in maps:
+            module.sync = True
+        # A pretrained model has parts, such as a pooler, that its features do not pass through.
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=recipe.borrows_weights)
 
     steps, done = steps_per_epoch(task, recipe), len(run.losses)
+    saved = time.monotonic()
+    total = recipe.epochs * steps
     with tqdm(
-        total=recipe.epochs * steps,
-        initial=done * steps,
-        unit="step",
-        mininterval=0.5,
-        disable=not is_leader(),
+        total=total, initial=done * steps, unit="step", mininterval=0.5, disable=not job.shows_progress
     ) as bar:
         for epoch in range(done, recipe.epochs):
             bar.set_description(f"epoch {epoch + 1}/{recipe.epochs}", refresh=False)
-            began, total = time.perf_counter(), 0.0
+            began, summed = time.perf_counter(), 0.0
             for step, loss in enumerate(train_epoch(model, optimizer, task, recipe, epoch), 1):
-                total += loss
-                bar.set_postfix_str(f"loss {total / step:.3f}", refresh=False)
+                summed += loss
+                bar.set_postfix_str(f"loss {summed / step:.3f}", refresh=False)
                 bar.update()
-            run.losses.append(total / steps)
+            run.losses.append(summed / steps)
             run.seconds += time.perf_counter() - began
             run.optimizer_state = optimizer.state_dict()["state"]
-            on_leader(checkpoint.save_run, run, out)
+            due = recipe.backbone is None or epoch + 1 == recipe.epochs
+            if job.out and (
+                due or on_leader(lambda at: time.monotonic() - at >= BACKBONE_SAVE_SECONDS, saved)
+            ):
+                on_leader(checkpoint.save_run, run, job.out)
+                saved = time.monotonic()
+    for module in maps:
+        module.sync = False

@@ -109,7 +109,13 @@ def _example(name: str, image: Any, label: Any, classes: Sequence[str] | None, w
 
 
 def paired(
-    name: str, images: Iterable[Any], count: int, labels: Any, classes: Sequence[str] | None, *, floats: bool = True
+    name: str,
+    images: Iterable[Any],
+    count: int,
+    labels: Any,
+    classes: Sequence[str] | None,
+    *,
+    floats: bool = True,
 ) -> Stream:
     """Return ``count`` images with their labels. If they may be ``floats``, a first pass finds their range."""
     if isinstance(labels, (str, bytes)) or not hasattr(labels, "__len__") or getattr(labels, "ndim", 1) == 0:
@@ -146,7 +152,9 @@ def from_memory(name: str, data: Any, labels: Any, classes: Sequence[str] | None
         raise TypeError(f"{name} must be a path, an array, a list or a Dataset, got {type(data).__name__}")
     if labels is not None:
         stream = paired(name, data, len(data), labels, classes)
-        return stream, not any(isinstance(_plain(label), (str, bytes)) for label in itertools.islice(labels, 1))
+        return stream, not any(
+            isinstance(_plain(label), (str, bytes)) for label in itertools.islice(labels, 1)
+        )
 
     def read() -> Iterator[Example]:
         for index, (image, label) in enumerate(_pairs(name, data)):

@@ -101,7 +101,9 @@ def natural_shape(examples: Iterable[Example], largest: int, smallest: int) -> t
                     image = upright(example.picture)
                 except Unreadable:
                     continue
-                shapes.append(image.shape if isinstance(image, np.ndarray) else (3, image.height, image.width))
+                shapes.append(
+                    image.shape if isinstance(image, np.ndarray) else (3, image.height, image.width)
+                )
                 seen[example.label] += 1
     if not shapes:
         return 3, largest, largest

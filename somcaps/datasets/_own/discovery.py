@@ -63,7 +63,9 @@ def _from_file(path: Path, label_column: str | None) -> Collection:
         return read_idx_set(path.parent, {match[1]})
     if suffix not in (*cells.SUFFIXES, ".txt"):
         advice = "unpack it first" if suffix in (".zip", ".tar", ".tgz", ".7z") else f"got {suffix or 'none'}"
-        raise DataError(f"{path}: expected a folder, or a file that ends in .csv, .tsv, .xlsx or .npz; {advice}")
+        raise DataError(
+            f"{path}: expected a folder, or a file that ends in .csv, .tsv, .xlsx or .npz; {advice}"
+        )
     if is_pixel_table(path):
         return read_pixel_tables([path])
     parts = read_table(path, Images(path.parent), label_column)
@@ -106,7 +108,9 @@ def _from_tables(root: Path, label_column: str | None) -> Collection | None:
             reasons.append(error)
         except DataError as error:
             if by_class:
-                raise DataError(f"{error.args[0]}, or move it away to use the class folders", error.details) from None
+                raise DataError(
+                    f"{error.args[0]}, or move it away to use the class folders", error.details
+                ) from None
             raise
     if not tables:
         if by_class or not any(images_under(root)):

@@ -17,7 +17,11 @@ def entries(folder: str | Path) -> tuple[list[str], list[str]]:
     try:
         with os.scandir(folder) as listing:
             found = [
-                (clean(entry.name), entry.path, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())
+                (
+                    clean(entry.name),
+                    entry.path,
+                    os.path.isdir(entry) if entry.is_symlink() else entry.is_dir(),
+                )
                 for entry in listing
                 if not entry.name.startswith((".", "~$")) and entry.name.lower() not in _CLUTTER
             ]
@@ -88,7 +92,9 @@ def read_folders(root: Path) -> Collection:
         splits = {}
     if not splits:
         if not (examples := _classes(root)):
-            raise DataError(f"{root}: no images found; expected a folder for each class, or a table of labels")
+            raise DataError(
+                f"{root}: no images found; expected a folder for each class, or a table of labels"
+            )
         return Collection(str(root), {TRAIN: examples})
     if others := [name for name in found if name not in splits] + [_name(f) for f in files if is_image(f)]:
         raise DataError(
@@ -100,7 +106,9 @@ def read_folders(root: Path) -> Collection:
     parts: dict[str, Iterable[Example]] = {}
     for name, split in splits.items():
         if split == TEST and len(splits) > 1 and not holding_images(entries(found[name])[0]):
-            warnings.warn(DataWarning(f"{found[name]}: passed over, as it has no class folders"), stacklevel=2)
+            warnings.warn(
+                DataWarning(f"{found[name]}: passed over, as it has no class folders"), stacklevel=2
+            )
         else:
             parts[split] = _classes(found[name])
     return Collection(str(root), parts)

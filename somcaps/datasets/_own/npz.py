@@ -51,7 +51,9 @@ class _Member:
     def __iter__(self) -> Iterator[NDArray[Any]]:
         shape, values = self.shape[1:], math.prod(self.shape[1:])
         if values > MAX_PIXELS:
-            raise DataError(f"{self.title}: images of shape {shape} are over the limit of {MAX_PIXELS:,} pixels")
+            raise DataError(
+                f"{self.title}: images of shape {shape} are over the limit of {MAX_PIXELS:,} pixels"
+            )
         if len(shape) == 1 and math.isqrt(values) ** 2 == values:  # flattened, as for scikit-learn
             shape = (math.isqrt(values),) * 2
         if self.fortran:
@@ -79,7 +81,9 @@ def read_npz(path: Path) -> Collection:
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
 
     def find(words: Iterable[str], split: str = "") -> _Member | None:
-        keys = [key for word in words for key in ((f"{word}_{split}", f"{split}_{word}") if split else (word,))]
+        keys = [
+            key for word in words for key in ((f"{word}_{split}", f"{split}_{word}") if split else (word,))
+        ]
         return next((_Member(path, members[key]) for key in keys if key in members), None)
 
     classes = None

@@ -101,7 +101,9 @@ def _pixel_examples(path: Path, names: dict[str, str]) -> Iterator[Example]:
         for line, row in rows:
             if not width:
                 width, heads = len(row), [cell.strip().lower() for cell in row]
-                column = next((at for at, head in enumerate(heads) if head in ("label", "class", "target")), 0)
+                column = next(
+                    (at for at, head in enumerate(heads) if head in ("label", "class", "target")), 0
+                )
                 side = math.isqrt(width - 1)
                 if side * side != width - 1:
                     raise DataError(f"{path}: expected a label and a square of pixels, got {width} columns")

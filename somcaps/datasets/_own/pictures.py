@@ -136,7 +136,9 @@ def fitted(picture: Any, shape: tuple[int, ...]) -> Pixels:
         if image.shape == shape:
             return image
         if len(image) == channels:
-            return np.stack([Image.fromarray(plane).resize(size, Image.Resampling.BICUBIC) for plane in image])
+            return np.stack(
+                [Image.fromarray(plane).resize(size, Image.Resampling.BICUBIC) for plane in image]
+            )
         if len(image) not in (1, 3):
             raise Unreadable(f"has {len(image)} channels, where {channels} are needed")
         image = Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))

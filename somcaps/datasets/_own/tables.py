@@ -102,7 +102,9 @@ def _locate(path: Path, images: Images) -> tuple[list[Row], int]:
 def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
     """Separate the header, the rows, and the titles and notes around them."""
     rows, files = _locate(path, images)
-    listed = [at for at, row in enumerate(rows) if is_image(_cell(row, files)) or images.find(_cell(row, files))]
+    listed = [
+        at for at, row in enumerate(rows) if is_image(_cell(row, files)) or images.find(_cell(row, files))
+    ]
     first, last = listed[0], listed[-1]
     heads = _LABEL_HEADS | _FILE_HEADS | {_key(label_column or "label")}
     titled = [at for at in range(first) if len(rows[at][1]) > 1 and heads & set(map(_key, rows[at][1]))]
@@ -110,7 +112,9 @@ def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
 
     def is_data(row: Row) -> bool:
         """Tell a row whose file is missing, and has no suffix, from a note: it shares a label with others."""
-        return bool(_cell(row, files)) and any(pair in values for pair in enumerate(row[1]) if pair[0] != files)
+        return bool(_cell(row, files)) and any(
+            pair in values for pair in enumerate(row[1]) if pair[0] != files
+        )
 
     while first and first - 1 not in titled and is_data(rows[first - 1]):
         first -= 1
@@ -122,7 +126,9 @@ def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
         if row[1] == header or (filled[0].startswith("#") and not images.find(_cell(row, files))):
             continue
         if at > last and (len(filled) == 1 if not suffixed else not _shares_a_label(row, rows[: last + 1])):
-            warnings.warn(DataWarning(f"{path}: passed over line {row[0]}, which names no image"), stacklevel=2)
+            warnings.warn(
+                DataWarning(f"{path}: passed over line {row[0]}, which names no image"), stacklevel=2
+            )
             continue
         body.append(row)
     return _Table(path, header, body, files)
@@ -141,7 +147,9 @@ def _label_column(table: _Table, name: str | None, splits: list[int]) -> int:
         return found[0]
     width = max(len(cells) for _, cells in table.rows)
     filled = [at for at in range(width) if at != table.files and any(_cell(row, at) for row in table.rows)]
-    found = [at for at in table.named(_LABEL_HEADS) if at in filled] or [at for at in filled if at not in splits]
+    found = [at for at in table.named(_LABEL_HEADS) if at in filled] or [
+        at for at in filled if at not in splits
+    ]
     if len(found) > 1:  # row numbers and the like are no labels
         found = [at for at in found if len({_cell(row, at) for row in table.rows}) < len(table.rows)] or found
     if not found:
@@ -176,7 +184,9 @@ def read_table(path: Path, images: Images, label_column: str | None) -> dict[str
         elif not label:
             faults.append(f"line {line}: '{name}' has no label")
         elif "\n" in label or "\r" in label:
-            faults.append(f"line {line}: the label of '{name}' runs over several lines; is a quote left open?")
+            faults.append(
+                f"line {line}: the label of '{name}' runs over several lines; is a quote left open?"
+            )
         elif labels < width and any(row[1][width:]):
             faults.append(f"line {line}: has more than {width} cells; put quotes around a label with a comma")
         elif split is None:
@@ -189,4 +199,6 @@ def read_table(path: Path, images: Images, label_column: str | None) -> dict[str
     parts: defaultdict[str, list[Example]] = defaultdict(list)
     for (split, file), (label, _) in found.items():
         parts[split].append(Example(file, file, label))
-    return {split: sorted(part, key=lambda each: (each.label, clean(each.name))) for split, part in parts.items()}
+    return {
+        split: sorted(part, key=lambda each: (each.label, clean(each.name))) for split, part in parts.items()
+    }

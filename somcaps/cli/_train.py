@@ -1,0 +1,120 @@
+"""``somcaps train``."""
+
+import argparse
+from contextlib import nullcontext
+from dataclasses import fields
+from typing import Any
+
+from somcaps.cli import _flags
+from somcaps.models import ROUTERS
+from somcaps.training import folders, run
+from somcaps.training.error import TrainingError
+from somcaps.training.processes import fast_at_bfloat16, on_all, on_leader, pick_device, say, world
+from somcaps.training.recipe import DATASETS, MODELS, OWN, PRECISIONS, RECIPES, Recipe
+from somcaps.training.text import quoted
+
+_PUBLISHED_ONLY = ("dataset", "data", "recipe", "model")
+_OWN_ONLY = ("backbone", "fine_tune", "image_size", "validation_share", "label_column", "skip_unreadable")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    own = parser.add_argument_group("your own images")
+    add = own.add_argument
+    add("path", nargs="?", metavar="PATH", help="a folder for each class, a table of labels, or an .npz file")
+    add("--backbone", metavar="NAME_OR_FOLDER", help="a pretrained model, such as facebook/dinov2-small")
+    add("--fine-tune", **switch, help="train the backbone too")
+    add("--image-size", type=int, metavar="N", help="default: the backbone's, or at most about 48")
+    add(
+        "--validation-share",
+        type=float,
+        metavar="X",
+        help="held out if there is no such split (default: 0.2)",
+    )
+    _flags.add_label_column(own)
+    _flags.add_skip(own)
+
+    add = parser.add_argument_group("a published data set, without PATH").add_argument
+    add("--dataset", choices=DATASETS, help="default: mnist")
+    add(
+        "--data",
+        metavar="DIR",
+        help="the data set's folder (default: SOMCAPS_DATA, the cache, or a download)",
+    )
+    add("--recipe", choices=RECIPES, help="quick (the default) takes a minute or two, best up to 30 minutes")
+    add("--model", choices=MODELS, help="conv (the default), or the small net of the thesis")
+
+    either = parser.add_argument_group("either")
+    add = either.add_argument
+    add("--routing", choices=ROUTERS, help="the head's router (default: som, or the recipe's)")
+    add("--epochs", type=int, metavar="N", help="default: suited to the data")
+    add("--batch-size", type=int, metavar="N", help="over all processes (default: suited to the data)")
+    add("--lr", type=float, help="the peak learning rate (default: suited to the model)")
+    add(
+        "--flip",
+        action=argparse.BooleanOptionalAction,
+        help="mirror images: good for photos, bad for writing",
+    )
+    add("--balance", **switch, help="weigh small classes as much as large ones")
+    add("--seed", type=int, metavar="N", help="default: 0")
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        help="default: float32, or bfloat16 for long runs where that is faster",
+    )
+    add("--validation", **switch, help="score on held-out training images, and leave the test split alone")
+    add("--limit", type=int, metavar="N", help="use only N images of each split")
+    _flags.add_device(either)
+    add("--out", type=_flags.path, metavar="DIR", help="default: a new folder, runs/NAME-NUMBER")
+    existing = either.add_mutually_exclusive_group()
+    existing.add_argument(
+        "--resume", action="store_true", help="go on with the run in --out, or the data's newest"
+    )
+    existing.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def check_usage(args: argparse.Namespace) -> None:
+    """Refuse the flags that would have no effect."""
+    if args.path is not None:
+        names, why = _PUBLISHED_ONLY, "is for the published data sets, so it cannot go with PATH"
+    else:
+        names, why = () if args.resume else _OWN_ONLY, "needs the PATH of your images"  # type: ignore[assignment]
+    for name in names:
+        if getattr(args, name) is not None:
+            args.parser.error(f"{_flag(name)} {why}")
+
+
+def _settings(args: argparse.Namespace, dataset: str) -> dict[str, Any]:
+    """Return the recipe's fields that the flags set, directly or through ``--recipe``."""
+    given = {field.name: getattr(args, field.name, None) for field in fields(Recipe)}
+    named = {"dataset": OWN} if args.path is not None else {}
+    if args.recipe:
+        named = RECIPES[args.recipe].get(dataset, {"dataset": "a published data set"})
+    return named | {name: value for name, value in given.items() if value is not None}
+
+
+def train(args: argparse.Namespace) -> None:
+    """Train a capsule net, score it, and write checkpoint.pt, weights.pt and metrics.json."""
+    device = on_all(pick_device, args.device)[world()[0]]
+    own = args.path is not None
+    name, source = (folders.name_for(args.path), args.path) if own else (args.dataset or "mnist", args.data)
+    if args.resume:
+        args.out = args.out or on_leader(folders.newest, name)
+        model = run.resume(lambda stored: _settings(args, stored.dataset), run.Job(source, args.out, device))
+    else:
+        args.recipe = None if own else args.recipe or "quick"
+        fast = args.recipe == "best" and all(on_all(fast_at_bfloat16, device))
+        settings = ({"precision": "bfloat16"} if fast else {}) | _settings(args, name)
+        try:
+            Recipe(**settings)  # type: ignore[arg-type]
+        except ValueError as error:
+            setting, rest = str(error).split(" ", 1)
+            raise TrainingError(f"{_flag(setting)} {rest}") from error
+        with nullcontext(args.out) if args.out else folders.new(name) as args.out:
+            model = run.start(settings, run.Job(source, args.out, device), overwrite=args.overwrite)
+    if model.metrics and model.metrics["recipe"]["dataset"] == OWN:
+        say(f"See its mistakes with: somcaps evaluate {quoted(args.out)}")

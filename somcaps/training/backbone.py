@@ -1,0 +1,180 @@
+"""A pretrained vision model from transformers, as the backbone of a capsule net."""
+
+import inspect
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from somcaps._checks import check_number
+from somcaps._extras import need
+from somcaps.training.error import TrainingError
+
+# Larger feature maps are averaged down to at most this many rows and columns.
+MAX_GRID = 8
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+# A configuration can name code to fetch and run. A stored one is never allowed to.
+_CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
+
+
+class Pretrained(nn.Module):
+    """Images from 0 to 1, to a standardised feature map ``(B, channels, rows, columns)``.
+
+    Attributes:
+        description: Plain values from which `rebuild` makes this module again, without its weights.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, description: dict[str, Any], *, frozen: bool) -> None:
+        super().__init__()
+        self.model = getattr(model, "vision_model", model).float().requires_grad_(not frozen)
+        self.description, self.frozen = description, frozen
+        for name in ("mean", "std"):
+            values = [check_number(name, value) for value in description[name]]
+            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+        takes = inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+        self.train()
+
+    def train(self, mode: bool = True) -> "Pretrained":
+        super().train(mode)
+        for module in self.model.modules():
+            # Its batch statistics came from far more images than a few small batches have.
+            if self.frozen or isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                module.training = False
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        pixels = ((images - self.mean) / self.std).contiguous()
+        features = self.model(pixel_values=pixels, **self._options).last_hidden_state
+        if features.dim() == 3:
+            features = self._as_map(features, images.shape[-1])
+        if (window := math.ceil(features.shape[-1] / MAX_GRID)) > 1:
+            features = F.avg_pool2d(features, window, ceil_mode=True)
+        return F.layer_norm(features, features.shape[1:])
+
+    def _as_map(self, tokens: Tensor, size: int) -> Tensor:
+        """Put the patch tokens on their grid, and add the class token, if there is one, to each."""
+        side = math.isqrt(tokens.shape[1])
+        patch = getattr(self.model.config, "patch_size", None)
+        if isinstance(patch, int) and 0 < size // patch <= side:  # registers can outnumber a row of patches
+            side = size // patch
+        patches = tokens[:, -side * side :]
+        if tokens.shape[1] > side * side:
+            patches = patches + tokens[:, :1]
+        return patches.transpose(1, 2).unflatten(2, (side, side))
+
+
+@contextmanager
+def _transformers() -> Iterator[Any]:
+    """Yield the package, with its report of the weights that a backbone does not need switched off."""
+    transformers = need("transformers", "pretrained", "a pretrained backbone", TrainingError)
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def _preprocessor(transformers: Any, name: str, config: Any) -> dict[str, Any]:
+    """Return the model's own image settings. Its image processor would need torchvision."""
+    if own := getattr(config, "pretrained_cfg", None):  # a timm model
+        return {"image_mean": own["mean"], "image_std": own["std"], "size": own["input_size"][-1]}
+    try:
+        return transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+    except OSError:
+        if not os.path.isdir(name):
+            raise
+        return {}
+
+
+def _own_size(settings: dict[str, Any], config: Any) -> int:
+    cropped = settings.get("crop_size") if settings.get("do_center_crop", True) else None
+    size = cropped or settings.get("size") or getattr(config, "image_size", 224)
+    if isinstance(size, dict):
+        size = size.get("height") or size.get("shortest_edge") or 224
+    return int(size[0] if isinstance(size, (list, tuple)) else size)
+
+
+def _three(values: Any) -> list[float]:
+    return [float(value) for value in (values if isinstance(values, (list, tuple)) else [values] * 3)]
+
+
+def download(name: str, *, frozen: bool) -> tuple[Pretrained, int]:
+    """Return the model of this name on the Hugging Face hub, or in this folder, and its own image size."""
+    place = os.path.expanduser(name)
+    if not os.path.isdir(place) and (os.path.isabs(place) or place.startswith(".") or os.path.exists(place)):
+        raise TrainingError(f"--backbone {name}: no such folder")
+    with _transformers() as transformers:
+        if os.path.isdir(place):
+            transformers.utils.logging.disable_progress_bar()
+        try:
+            model, report = transformers.AutoModel.from_pretrained(
+                place, trust_remote_code=False, weights_only=True, output_loading_info=True
+            )
+            vision = getattr(model, "vision_model", model)
+            if "pixel_values" not in inspect.signature(vision.forward).parameters:
+                raise ValueError(f"it is a {model.config.model_type} model, which takes no images")
+            settings = _preprocessor(transformers, place, model.config)
+        except Exception as error:  # the hub, the files and each architecture fail in their own ways
+            raise TrainingError(f"--backbone {name}: cannot be loaded: {_first_line(error)}") from error
+    if missing := sorted(
+        key for key in report["missing_keys"] if not ("pooler" in key or "mask_token" in key)
+    ):
+        raise TrainingError(f"--backbone {name}: its files lack {len(missing)} weights, such as {missing[0]}")
+    normalised = settings.get("do_normalize", True)
+    scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
+    mean, std = (_three(settings.get(key) or _IMAGENET[key]) for key in _IMAGENET)
+    description = {
+        "config": model.config.to_json_string(use_diff=False),
+        "mean": [value / scale if normalised else 0.0 for value in mean],
+        "std": [(value if normalised else 1.0) / scale for value in std],
+        "transformers": str(transformers.__version__),
+    }
+    return Pretrained(model, description, frozen=frozen), _own_size(settings, vision.config)
+
+
+def rebuild(description: dict[str, Any], *, frozen: bool) -> Pretrained:
+    """Return the module that ``description`` came from, with random weights. This needs no network."""
+
+    def harmless(settings: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key not in _CODE_KEYS and key[:1] != "_"}
+
+    with _transformers() as transformers:
+        settings = json.loads(description["config"], object_hook=harmless)
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    return Pretrained(model, description, frozen=frozen)
+
+
+@torch.no_grad()
+def width(backbone: Pretrained, name: str, image_shape: tuple[int, ...]) -> int:
+    """Return the number of features at each position, once it is seen that the model takes such images."""
+    try:
+        image = torch.linspace(0, 1, math.prod(image_shape)).view(1, *image_shape)
+        first, second = (backbone.eval()(image) for _ in range(2))
+    except Exception as error:
+        raise TrainingError(
+            f"--backbone {name}: gives no feature map for images of {image_shape[1]} x {image_shape[2]}: "
+            f"{_first_line(error)}"
+        ) from error
+    if not torch.allclose(first, second, atol=1e-3):
+        raise TrainingError(f"--backbone {name}: its features are random or not finite, so it cannot be used")
+    backbone.train()
+    return first.shape[1]

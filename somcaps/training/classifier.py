@@ -1,0 +1,191 @@
+"""A trained model that knows its classes, and how to prepare an image."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from somcaps.datasets import DataError
+from somcaps.datasets._own import decoding, pictures
+from somcaps.datasets._own.types import TEST, TRAIN, VALIDATION, some
+from somcaps.models import CapsNet
+from somcaps.routed import Routed
+from somcaps.training import drawing, inputs
+from somcaps.training.error import TrainingError
+from somcaps.training.evaluation import Evaluation, tally
+from somcaps.training.exporting import to_onnx
+from somcaps.training.folders import write_result
+from somcaps.training.loop import device_of, score
+
+
+class Prediction(NamedTuple):
+    """An image's path, or its place among the arrays; its most probable class; and that probability."""
+
+    path: str
+    label: str
+    probability: float
+
+
+class Classifier(nn.Module):
+    """What `fit` and `load_model` return. Called, it takes images from 0 to 1 to a `Routed` of logits.
+
+    The methods take images as people have them, and run in eval mode on the device that the model is on.
+
+    Attributes:
+        classes: The name of each output.
+        image_shape: The channels, height and width that it takes.
+        metrics: From `fit`, what ``metrics.json`` holds.
+    """
+
+    classes: tuple[str, ...]
+    image_shape: Any
+    metrics: dict[str, Any] | None = None
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """How a picture becomes the model's input."""
+        return pictures.describe(self.image_shape)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.modules()]
+        try:
+            self.eval()
+            yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def _read(self, images: Any, skip_unreadable: bool) -> decoding.Decoded:
+        found = decoding.decode(inputs.unlabelled(images, self.image_shape[0]), self.image_shape)
+        decoding.report("images", found.failures, skip=skip_unreadable)
+        return found
+
+    def probabilities(self, images: Any) -> Tensor:
+        """Return each class's probability, ``(N, classes)``, for what `predict` takes."""
+        with self._evaluating():
+            found = [logits.softmax(1).cpu() for logits in score(self, self._read(images, False).images)]
+        return torch.cat(found) if found else torch.zeros(0, len(self.classes))
+
+    def predict(self, images: Any, *, skip_unreadable: bool = False) -> list[Prediction]:
+        """Return the most probable class of each image.
+
+        Args:
+            images: A file, a folder, a Pillow image, an array or a tensor, or a list of them.
+            skip_unreadable: Warn of files that cannot be read, in place of raising `DataError`.
+        """
+        found = self._read(images, skip_unreadable)
+        best: list[tuple[int, float]] = []
+        with self._evaluating():
+            for logits in score(self, found.images):
+                chances, indices = logits.softmax(1).max(1)
+                best += zip(indices.tolist(), chances.tolist(), strict=True)
+        return [
+            Prediction(name, self.classes[at], p) for name, (at, p) in zip(found.names, best, strict=True)
+        ]
+
+    def evaluate(
+        self, data: Any, labels: Any = None, *, skip_unreadable: bool = False, label_column: str | None = None
+    ) -> Evaluation:
+        """Score the model on anything that `fit` takes: its test split, else its validation split, else all.
+
+        An integer label is the class of that name if the classes are numbers, and otherwise an index.
+        """
+        collection = inputs.labelled("data", data, labels, None, label_column)
+        split = next(name for name in (TEST, VALIDATION, TRAIN) if name in collection.parts)
+        found = decoding.decode(collection.parts[split], self.image_shape)
+        decoding.report(collection.source, found.failures, skip=skip_unreadable)
+        if not found.labels:
+            raise DataError(f"{collection.source}: has no images to score")
+        index = {name: at for at, name in enumerate(self.classes)}
+        if collection.numbered and not all(name.removeprefix("-").isdecimal() for name in self.classes):
+            index = {str(at): at for at in range(len(self.classes))} | index
+        if strangers := sorted(set(found.labels) - index.keys()):
+            raise DataError(
+                f"{collection.source}: has classes that the model lacks: {some(strangers)}; "
+                f"it knows {some(self.classes)}"
+            )
+        truth = torch.tensor([[index[label]] for label in found.labels])
+        with self._evaluating():
+            return tally(
+                score(self, found.images), truth, self.classes, found.names, None if split == TRAIN else split
+            )
+
+    def regions(self, image: Any) -> Image.Image:
+        """Return one image beside a copy that is lit where its capsules voted for the predicted class."""
+        examples = list(inputs.unlabelled(image, self.image_shape[0]))
+        if len(examples) != 1:
+            raise ValueError(f"image must be one image, got {len(examples)}")
+        pixels = self._read([examples[0].picture], False).images.read()
+        with self._evaluating():
+            votes, logits = self._votes(pixels.to(device_of(self)) / 255)
+        with pictures.quiet_pillow():
+            photo = pictures.upright(examples[0].picture)
+        if isinstance(photo, np.ndarray):
+            photo = Image.fromarray(photo.transpose(1, 2, 0) if len(photo) == 3 else photo[0]).convert("RGB")
+        chance, best = logits.softmax(0).max(0)
+        return drawing.regions(photo, votes.cpu(), f"{float(chance):.0%} {self.classes[best]}")
+
+    def _votes(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        raise TrainingError("regions are drawn only for the nets that somcaps builds, not for your own model")
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX file, once onnxruntime has given the model's own scores with it.
+
+        Its input is ``images``, and its outputs are ``scores`` and ``probabilities``, for any batch size.
+        Its metadata has ``classes`` and ``preprocessing`` as JSON.
+        """
+        model = self if device_of(self).type == "cpu" else copy.deepcopy(self).cpu()
+        about = {"classes": self.classes, "preprocessing": self.preprocessing}
+        with model._evaluating():
+            write_result(
+                Path(os.path.expanduser(path)), ".onnx", lambda: to_onnx(model, self.image_shape, about)
+            )
+
+
+class CapsClassifier(CapsNet, Classifier):
+    """A `CapsNet`, with the same parts and state dict."""
+
+    def __init__(self, net: CapsNet, classes: tuple[str, ...]) -> None:
+        super().__init__(net.backbone, net.primary, net.head, net.scale, image_shape=net.image_shape)
+        self.classes = classes
+
+    def _votes(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what each position adds to the best logit's lead over the mean one, and the logits.
+
+        That is its capsules times their gradient, which is exact where the head is linear, as "som" is.
+        """
+        with torch.no_grad():
+            features = self.backbone(image)
+            children = self.primary(features)
+        with torch.inference_mode(False), torch.enable_grad():
+            children = children.clone().requires_grad_()
+            logits = self.scale(self.head(children).scores)[0]
+            (gradient,) = torch.autograd.grad(logits.max() - logits.mean(), children)
+        grid = self.primary.grid_size(*features.shape[2:])
+        return (children.detach() * gradient).reshape(*grid, -1).sum(2), logits.detach()
+
+
+class CustomClassifier(Classifier):
+    """The user's own ``model``, which may return logits, a `Routed`, or an object with ``logits``."""
+
+    def __init__(self, model: nn.Module, image_shape: tuple[int, ...], classes: tuple[str, ...]) -> None:
+        super().__init__()
+        self.model, self.image_shape, self.classes = model, image_shape, classes
+
+    def forward(self, images: Tensor) -> Routed:
+        # A model that calls `view` fails on channels-last images, which `contiguous` can leave as they are.
+        output = self.model(images.clone(memory_format=torch.contiguous_format))
+        if isinstance(output, Routed):
+            return output
+        scores = getattr(output, "logits", output)
+        if not isinstance(scores, Tensor):
+            raise TypeError(f"model must return a tensor of logits or a Routed, got {type(output).__name__}")
+        return Routed(scores, scores.new_zeros(*scores.shape, 0))

@@ -1,0 +1,232 @@
+"""Load what a recipe trains on: a published data set, or the user's own images."""
+
+import os
+import random
+import warnings
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+import torch
+
+from somcaps import datasets
+from somcaps.datasets import DataError, DataWarning, Split
+from somcaps.datasets._own import decoding
+from somcaps.datasets._own.decoding import Decoded
+from somcaps.datasets._own.discovery import discover
+from somcaps.datasets._own.types import TEST, TRAIN, VALIDATION, Collection, Example, Stream, some
+from somcaps.training.defaults import SIDE
+from somcaps.training.recipe import CUSTOM, MAX_SIDE, MIN_SIDE, OWN, Recipe
+from somcaps.training.task import Part, Task, batches, make_task
+
+MAX_CLASSES = 10_000
+# More would only take images from training: the standard error of an accuracy is then under 0.7%.
+MAX_VALIDATION = 5000
+
+#: A path, images that a program holds, or None for wherever a published data set is found.
+Source = str | Collection | None
+
+
+@dataclass(frozen=True)
+class Data:
+    """A task, and what a run reports about it.
+
+    Attributes:
+        scored: The splits to score, by name, with labels ``(N, objects in an image)``.
+        names: What to call the images of those splits, where they have names.
+        skipped: A line for each image that could not be read.
+    """
+
+    task: Task
+    scored: dict[str, Split | Part]
+    classes: tuple[str, ...]
+    source: str
+    names: dict[str, list[str]] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+    is_sample: bool = False
+    canonical: bool = False
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return tuple(self.task.held_out.images.shape[1:])
+
+    def fingerprints(self) -> tuple[int, int]:
+        """Return checksums of what is trained on, and of what is scored."""
+        return _checksum([self.task.train]), _checksum(self.scored.values())
+
+
+def _checksum(parts: Iterable[Split | Part]) -> int:
+    total = 0
+    for images, labels in parts:
+        for tensor in batches(images):
+            total = zlib.crc32(tensor.contiguous().numpy().data, total)
+        total = zlib.crc32(labels.contiguous().numpy().data, total)
+    return total
+
+
+def load(recipe: Recipe, source: Source, *, side: int | None = None, progress: bool = False) -> Data:
+    """Return the data. ``side`` is the size of the images if the recipe sets none."""
+    if recipe.dataset != OWN:
+        name = "mnist" if recipe.dataset == "multimnist" else recipe.dataset
+        dataset = datasets.load(name, source)  # type: ignore[arg-type]
+        task = make_task(dataset, recipe)
+        scored = {VALIDATION if recipe.validation else TEST: task.held_out}
+        about = {"is_sample": dataset.is_sample, "canonical": dataset.canonical}
+        return Data(task, scored, dataset.classes, dataset.source, **about)  # type: ignore[arg-type]
+    if source is None:
+        raise DataError("this run was trained on images from Python, so they have to be given again")
+    found = source if isinstance(source, Collection) else discover(source, recipe.label_column)
+    return _load_own(recipe, found, recipe.image_size or side, progress)
+
+
+def _load_own(recipe: Recipe, found: Collection, side: int | None, progress: bool) -> Data:
+    if TRAIN not in found.parts:
+        raise DataError(f"{found.source}: has no training split, only {some(found.parts)}")
+    wanted = [name for name in (TRAIN, VALIDATION, TEST) if not (name == TEST and recipe.validation)]
+    parts = {name: _limited(found.parts[name], recipe.limit) for name in wanted if name in found.parts}
+    if len(parts) == 1 and not recipe.validation_share:
+        raise DataError(f"{found.source}: has no split to score, so --validation-share must be above 0")
+    if all(isinstance(part, list) for part in parts.values()):  # say so before the long wait
+        _classes(found, {name: [each.label for each in part] for name, part in parts.items()}, recipe)
+
+    shape = _shape(parts[TRAIN], recipe, side)
+    decoded = {name: decoding.decode(part, shape, progress=progress) for name, part in parts.items()}
+    skipped = [line for part in decoded.values() for line in part.failures]
+    decoding.report(found.source, skipped, skip=recipe.skip_unreadable)
+    classes = _classes(found, {name: part.labels for name, part in decoded.items()}, recipe)
+
+    chosen = {name: (part, list(range(len(part.labels)))) for name, part in decoded.items()}
+    if VALIDATION not in chosen and recipe.validation_share:
+        kept, held = stratified(decoded[TRAIN].labels, recipe.validation_share, recipe.seed)
+        chosen = {TRAIN: (decoded[TRAIN], kept), VALIDATION: (decoded[TRAIN], held)} | {
+            name: value for name, value in chosen.items() if name != TRAIN
+        }
+    _warn_of_leaks(found.source, chosen)
+    _warn_of_classes(found.source, Counter(decoded[TRAIN].labels), recipe)
+
+    index = {name: at for at, name in enumerate(classes)}
+    made = {
+        name: Part(part.images[torch.tensor(rows)], torch.tensor([index[part.labels[at]] for at in rows]))
+        for name, (part, rows) in chosen.items()
+    }
+    scored: dict[str, Split | Part] = {
+        name: Part(images, labels[:, None]) for name, (images, labels) in made.items() if name != TRAIN
+    }
+    names = {name: [part.names[at] for at in rows] for name, (part, rows) in chosen.items() if name != TRAIN}
+    task = Task(made[TRAIN], next(iter(scored.values())), len(classes))
+    return Data(task, scored, classes, found.source, names, skipped)
+
+
+def _limited(examples: Iterable[Example], limit: int | None) -> Iterable[Example]:
+    """Return the first images. Files are listed class by class, so there the classes take turns."""
+    if limit is None:
+        return examples
+    if not isinstance(examples, list):
+        return Stream(lambda: islice(examples, min(limit, 2**62)))
+    seen: Counter[str] = Counter()
+    turns = []
+    for at, example in enumerate(examples):
+        seen[example.label] += 1
+        turns.append((seen[example.label], at))
+    return [examples[at] for at in sorted(at for _, at in sorted(turns)[:limit])]
+
+
+def _shape(examples: Iterable[Example], recipe: Recipe, side: int | None) -> tuple[int, int, int]:
+    # The user's own model was made for the size of the user's own arrays.
+    keep = recipe.model == CUSTOM and any(
+        isinstance(each.picture, np.ndarray) for each in islice(examples, 1)
+    )
+    channels, height, width = decoding.natural_shape(examples, *((MAX_SIDE, 1) if keep else (SIDE, MIN_SIDE)))
+    if recipe.backbone is not None:
+        channels = 3
+    return (channels, side, side) if side else (channels, height, width)
+
+
+def _classes(found: Collection, labels: dict[str, list[str]], recipe: Recipe) -> tuple[str, ...]:
+    """Return the classes in order, if a net can be trained on these labels and scored on them."""
+    source, counts = found.source, Counter(labels[TRAIN])
+    for name, part in labels.items():
+        if not part:
+            raise DataError(f"{source}: the {name} split has no images")
+        if strangers := sorted(set(part) - counts.keys()):
+            raise DataError(f"{source}: the {name} split has classes that training lacks: {some(strangers)}")
+    if len(counts) < 2:
+        raise DataError(f"{source}: training needs at least 2 classes, got only {some(counts)}")
+    if len(counts) > MAX_CLASSES:
+        raise DataError(f"{source}: has {len(counts):,} classes, over the limit of {MAX_CLASSES:,}")
+    if lonely := sorted(name for name, count in counts.items() if count == 1):
+        remedy = "raise --limit" if recipe.limit else "add images or remove the class"
+        raise DataError(
+            f"{source}: a class needs at least 2 images, but {some(lonely)} has only one; {remedy}"
+        )
+    if found.classes is not None:
+        if strangers := sorted(counts.keys() - set(found.classes)):
+            raise DataError(f"{source}: has labels that are not among the named classes: {some(strangers)}")
+        if twice := [name for name, count in Counter(found.classes).items() if count > 1]:
+            raise DataError(f"{source}: the named classes must differ, but {some(twice)} is there twice")
+        return found.classes
+    if not (found.numbered and all(name.removeprefix("-").isdecimal() for name in counts)):
+        return tuple(sorted(counts))
+    numbers = sorted(counts, key=int)
+    if recipe.model == CUSTOM and int(numbers[0]) >= 0 and int(numbers[-1]) < MAX_CLASSES:
+        return tuple(map(str, range(int(numbers[-1]) + 1)))  # so that output i stays label i
+    return tuple(numbers)
+
+
+def stratified(labels: Sequence[str], share: float, seed: int) -> tuple[list[int], list[int]]:
+    """Return the indices to train on and those to hold out. Every class is on both sides."""
+    share = min(share, MAX_VALIDATION / len(labels)) if share == Recipe.validation_share else share
+    # Python promises that this generator's `random` stays the same, so an upgrade cannot change the split.
+    generator = random.Random(seed)
+    by_class = defaultdict(list)
+    for at, label in enumerate(labels):
+        by_class[label].append((generator.random(), at))
+    held = {
+        at
+        for draws in by_class.values()
+        for _, at in sorted(draws)[: max(1, min(round(share * len(draws)), len(draws) - 1))]
+    }
+    return [at for at in range(len(labels)) if at not in held], sorted(held)
+
+
+def _warn_of_leaks(source: str, chosen: dict[str, tuple[Decoded, list[int]]]) -> None:
+    train, kept = chosen[TRAIN]
+    trained = np.frombuffer(train.digests, np.uint64)[kept]
+    for name, (part, rows) in chosen.items():
+        digests = np.frombuffer(part.digests, np.uint64)[rows]
+        if name != TRAIN and len(leaked := np.flatnonzero(np.isin(digests, trained))):
+            twins = [
+                f"{part.names[rows[at]]} = {train.names[kept[int((trained == digests[at]).argmax())]]}"
+                for at in leaked[:5]
+            ]
+            message = (
+                f"{source}: {len(leaked):,} of the {len(rows):,} {name} images are identical to training "
+                "images, which flatters the score; remove the duplicates, such as"
+            )
+            warnings.warn(DataWarning(message, twins), stacklevel=2)
+
+
+def _warn_of_classes(source: str, counts: Counter[str], recipe: Recipe) -> None:
+    folded = Counter(name.casefold() for name in counts)
+    # Single letters differ by case on purpose.
+    if alike := sorted(
+        (name for name in counts if len(name) > 1 and folded[name.casefold()] > 1), key=str.casefold
+    ):
+        warnings.warn(
+            DataWarning(f"{source}: {some(alike)} differ only in case, and are separate classes"),
+            stacklevel=2,
+        )
+    (most, high), *_, (least, low) = counts.most_common()
+    if high >= 5 * low and not recipe.balance:
+        message = (
+            f"{source}: '{most}' has {high:,} images and '{least}' {low:,}; --balance weighs them equally"
+        )
+        warnings.warn(DataWarning(message), stacklevel=2)
+
+
+def absolute(source: Source) -> str | None:
+    """Return the path by which a run finds its data again, from any working folder."""
+    return os.path.abspath(os.path.expanduser(source)) if isinstance(source, str) else None

@@ -1,0 +1,65 @@
+"""What `fit`, `predict` and `evaluate` take, turned into examples."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from somcaps.datasets import DataError, Dataset
+from somcaps.datasets._own.arrays import as_picture, from_memory, runs_to_255
+from somcaps.datasets._own.discovery import discover, from_dataset
+from somcaps.datasets._own.folders import images_under
+from somcaps.datasets._own.pictures import is_image
+from somcaps.datasets._own.types import TRAIN, Collection, Example
+
+
+def is_path(value: Any) -> bool:
+    """Return whether ``value`` names a file or folder."""
+    return isinstance(value, (str, os.PathLike))
+
+
+def labelled(
+    name: str, data: Any, labels: Any, classes: Sequence[str] | None, label_column: str | None = None
+) -> Collection:
+    """Return the examples in a path, in images and labels, or in a data set."""
+    if is_path(data) or isinstance(data, Dataset):
+        if labels is not None:
+            raise TypeError(f"labels must be left out, since {name} has its own")
+        return from_dataset(data) if isinstance(data, Dataset) else discover(data, label_column)
+    examples, numbered = from_memory(name, data, labels, classes)
+    return Collection(name, {TRAIN: examples}, None if classes is None else tuple(classes), numbered)
+
+
+def _files(given: str) -> list[str]:
+    path = os.path.expanduser(given)
+    if not path:
+        raise DataError("the path of an image is empty")
+    if os.path.isdir(path):
+        if not (found := list(images_under(path))):
+            raise DataError(f"{path}: has no images in it")
+        return found
+    # cmd.exe leaves wildcards to the program.
+    matches = [] if os.path.lexists(path) else sorted(glob.glob(path))
+    wanted = [each for each in matches if os.path.isdir(each) or is_image(each)]
+    return [file for each in wanted for file in _files(each)] or [path]
+
+
+def unlabelled(images: Any, channels: int) -> Iterator[Example]:
+    """Yield the images in a path, a Pillow image or an array, or in a list of any of them."""
+    if isinstance(images, (np.ndarray, torch.Tensor)):
+        # Three axes are one colour image or a batch of grey ones.
+        one = images.ndim == 2 or (images.ndim == 3 and {channels, 3} & {images.shape[0], images.shape[2]})
+        batch_of_grey = images.ndim == 3 and channels == 1 and images.shape[2] not in (1, 3)
+        images = images[None] if one and not batch_of_grey else images
+        whole = runs_to_255(images)
+    else:
+        images, whole = images if isinstance(images, Iterable) and not is_path(images) else [images], False
+    for at, each in enumerate(images):
+        if is_path(each):
+            yield from (Example(file, file, "") for file in _files(os.fspath(each)))
+        else:
+            whole_here = whole or (hasattr(each, "dtype") and runs_to_255([each]))
+            yield Example(f"images[{at}]", as_picture(f"images[{at}]", each, whole_numbers=whole_here), "")
