@@ -27,6 +27,7 @@ from tests.datasets.support import (
     allocating_under,
     header,
     idx,
+    norb_files,
     tiny_files,
     write,
 )
@@ -120,14 +121,19 @@ def test_every_router_trains_and_loads(data, out, routing, precision):
 )
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_every_model_trains_on_every_data_set(tmp_path, out, dataset, model):
-    data = cifar(tmp_path / "data") if dataset == "cifar10" else digits(tmp_path / "data", size=(28, 28))
+    makers = {"cifar10": cifar, "smallnorb": lambda folder: write(folder, norb_files()[0])}
+    data = makers.get(dataset, lambda folder: digits(folder, size=(28, 28)))(tmp_path / "data")
     succeed(*flags(data, out, "--dataset", dataset, *model, "--epochs", 1, "--limit", 3))
     found = metrics(out)
     assert found["test_samples"] == (15 if dataset == "multimnist" else 3)
     assert found["data_is_sample"] is False
-    shape = {"cifar10": (3, 32, 32), "multimnist": (1, 36, 36)}.get(dataset, (1, 28, 28))
+    shape = {"cifar10": (3, 32, 32), "multimnist": (1, 36, 36), "smallnorb": (2, 48, 48)}.get(
+        dataset, (1, 28, 28)
+    )
     loaded = load_model(out)
-    assert loaded(torch.rand(2, *shape)).scores.shape == (2, 10)
+    assert loaded(torch.rand(2, *shape)).scores.shape == (2, 5 if dataset == "smallnorb" else 10)
+    assert found["classes"] == list(loaded.classes)
+    assert ("test_image_accuracy" in found) == (dataset == "multimnist")
     assert (loaded.backbone[0].out_channels == 256) == ("thesis" in model)
 
 
@@ -238,6 +244,8 @@ def test_a_bad_value_names_its_flag(data, out, flag, value, cause):
         ("--epoch", "1"),
         ("--out", ""),
         ("--resume", "--overwrite"),
+        ("--backbone", "facebook/dinov2-small"),
+        ("--data", "data", "photos"),
     ],
     ids=" ".join,
 )
@@ -333,7 +341,7 @@ def test_so_is_a_disk_that_refuses_the_write(data, out, monkeypatch, code):
     monkeypatch.setattr(os, "fsync", refuse)
     assert_refused(train(*flags(data, out)), out / "checkpoint.pt", os.strerror(code))
     assert_refused(train("--resume", "--out", "old"), Path("old/checkpoint.pt"), os.strerror(code))
-    assert (contents(out), contents(Path("old"))) == ({}, before)
+    assert (out.exists(), contents(Path("old"))) == (False, before)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from somcaps._files import write_atomically
+from somcaps._files import clear_leftovers, write_atomically
 
 
 @pytest.mark.parametrize("name", ["mon modèle.pt", "x" * 255], ids=["accents", "longest"])
@@ -62,3 +62,15 @@ def test_a_write_in_the_middle_of_another_does_not_mix_with_it(tmp_path, monkeyp
     monkeypatch.setattr(os, "fsync", interrupt)
     write_atomically(tmp_path / "file", b"outer")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"outer"]
+
+
+@pytest.mark.parametrize(("locked", "removed"), [(False, {"old"}), (True, {"old", "new", "released"})])
+def test_only_our_own_abandoned_files_are_cleared(tmp_path, locked, removed):
+    names = {"old": f".somcaps-{'a' * 32}.tmp", "new": f".somcaps-{'b' * 32}.tmp"}
+    names |= {"released": f".{'c' * 32}.tmp", "theirs": ".notes.tmp"}
+    for kind, name in names.items():
+        (tmp_path / name).touch()
+        if kind != "new":
+            os.utime(tmp_path / name, (0, 0))
+    clear_leftovers(tmp_path, locked=locked)
+    assert {kind for kind, name in names.items() if not (tmp_path / name).exists()} == removed

@@ -51,7 +51,7 @@ def _on_held_out(run: Run, source: str | None) -> Evaluation:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # training gave them
-            found = data.load(run.recipe, source, progress=True)
+            found = data.load(run.recipe, source, run.model.image_shape, progress=True)
     except DataError as error:
         raise DataError(f"{error.args[0]}; give the PATH of images to score", error.details) from None
     trained, scored = found.fingerprints()
@@ -67,7 +67,7 @@ def _on_held_out(run: Run, source: str | None) -> Evaluation:
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    """Print a run's accuracy, each class's precision and recall and its worst mistakes; draw its confusion."""
+    """Print a run's accuracy, precision, recall and worst mistakes, and draw its confusion matrix."""
     device = pick_device(args.device)
     run = load_finished(args.run)
     run.model.to(device)

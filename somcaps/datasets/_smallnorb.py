@@ -57,7 +57,8 @@ def read_smallnorb(root: Path) -> Dataset:
         images, labels = _read(paths[at], "u1", 4, "images"), _read(paths[at + 1], "<i4", 1, "labels")
         if len(labels) != len(images):
             raise DataError(
-                f"{paths[at + 1]}: has {len(labels):,} labels, but {paths[at].name} has {len(images):,} images"
+                f"{paths[at + 1]}: has {len(labels):,} labels, "
+                f"but {paths[at].name} has {len(images):,} images"
             )
         check_labels(paths[at + 1], labels, SMALLNORB)
         splits.append(as_split(images, labels))

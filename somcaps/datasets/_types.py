@@ -21,7 +21,7 @@ class Message(Exception):
 
 
 class DataError(Message):
-    """Data is missing or unusable. A line names the file and the cause; ``details`` lists any further files."""
+    """Data is missing or unusable. A line names the file and the cause; ``details`` may list more."""
 
 
 class DataWarning(Message, UserWarning):

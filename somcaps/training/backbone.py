@@ -116,13 +116,13 @@ def _three(values: Any) -> list[float]:
     return [float(value) for value in (values if isinstance(values, (list, tuple)) else [values] * 3)]
 
 
-def download(name: str, *, frozen: bool) -> tuple[Pretrained, int]:
-    """Return the model of this name on the Hugging Face hub, or in this folder, and its own image size."""
+def download(name: str, side: int | None, frozen: bool) -> tuple[Pretrained, int]:
+    """Return the model of this name on the Hugging Face hub or in this folder, and ``side`` or else its own."""
     place = os.path.expanduser(name)
     if not os.path.isdir(place) and (os.path.isabs(place) or place.startswith(".") or os.path.exists(place)):
         raise TrainingError(f"--backbone {name}: no such folder")
     with _transformers() as transformers:
-        if os.path.isdir(place):
+        if os.path.isdir(place):  # nothing to download
             transformers.utils.logging.disable_progress_bar()
         try:
             model, report = transformers.AutoModel.from_pretrained(
@@ -147,7 +147,9 @@ def download(name: str, *, frozen: bool) -> tuple[Pretrained, int]:
         "std": [(value if normalised else 1.0) / scale for value in std],
         "transformers": str(transformers.__version__),
     }
-    return Pretrained(model, description, frozen=frozen), _own_size(settings, vision.config)
+    backbone, side = Pretrained(model, description, frozen=frozen), side or _own_size(settings, vision.config)
+    description["width"] = _width(backbone, name, (3, side, side))
+    return backbone, side
 
 
 def rebuild(description: dict[str, Any], *, frozen: bool) -> Pretrained:
@@ -164,7 +166,7 @@ def rebuild(description: dict[str, Any], *, frozen: bool) -> Pretrained:
 
 
 @torch.no_grad()
-def width(backbone: Pretrained, name: str, image_shape: tuple[int, ...]) -> int:
+def _width(backbone: Pretrained, name: str, image_shape: tuple[int, ...]) -> int:
     """Return the number of features at each position, once it is seen that the model takes such images."""
     try:
         image = torch.linspace(0, 1, math.prod(image_shape)).view(1, *image_shape)

@@ -23,7 +23,7 @@ from somcaps.training.error import TrainingError
 from somcaps.training.folders import CHECKPOINT, WEIGHTS, write
 from somcaps.training.nets import check_size
 from somcaps.training.optimizer import make_optimizer
-from somcaps.training.processes import on_all, on_leader
+from somcaps.training.processes import on_each, on_leader
 from somcaps.training.recipe import CUSTOM, MAX_SIDE, OWN, Recipe
 
 FORMAT = 2
@@ -223,24 +223,20 @@ def read(folder: Path) -> dict[str, Any]:
         return _upgraded(stored) if version == 1 else stored
 
 
+def _restored(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
+    with _reading(path):
+        return _restore(stored, own, path)
+
+
 def load_run(folder: Path, own: nn.Module | None = None) -> Run:
     """Return the run in ``folder``. Only the leader reads it, since other machines may not see the folder."""
-    stored, runs = on_leader(read, folder), []
-
-    def restore() -> None:
-        with _reading(folder / CHECKPOINT):
-            runs.append(_restore(stored, own, folder / CHECKPOINT))
-
-    on_all(restore)
-    return runs[0]
+    return on_each(_restored, on_leader(read, folder), own, folder / CHECKPOINT)
 
 
 def load_finished(folder: str | os.PathLike[str], own: nn.Module | None = None) -> Run:
     """Return the run in ``folder`` for use in this process alone, with a warning if it is unfinished."""
     place = Path(os.path.expanduser(folder))
-    stored = read(place)
-    with _reading(place / CHECKPOINT):
-        run = _restore(stored, own, place / CHECKPOINT)
+    run = _restored(read(place), own, place / CHECKPOINT)
     if len(run.losses) < run.recipe.epochs:
         message = f"The run in {folder} has finished only {len(run.losses)} of {run.recipe.epochs} epochs."
         warnings.warn(message, stacklevel=3)

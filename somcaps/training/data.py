@@ -67,22 +67,25 @@ def _checksum(parts: Iterable[Split | Part]) -> int:
     return total
 
 
-def load(recipe: Recipe, source: Source, *, side: int | None = None, progress: bool = False) -> Data:
-    """Return the data. ``side`` is the size of the images if the recipe sets none."""
+def load(
+    recipe: Recipe, source: Source, shape: tuple[int, ...] | None = None, *, progress: bool = False
+) -> Data:
+    """Return the data. The user's own images are brought to ``shape``, or else to one that suits them."""
     if recipe.dataset != OWN:
         name = "mnist" if recipe.dataset == "multimnist" else recipe.dataset
         dataset = datasets.load(name, source)  # type: ignore[arg-type]
         task = make_task(dataset, recipe)
         scored = {VALIDATION if recipe.validation else TEST: task.held_out}
-        about = {"is_sample": dataset.is_sample, "canonical": dataset.canonical}
-        return Data(task, scored, dataset.classes, dataset.source, **about)  # type: ignore[arg-type]
+        return Data(
+            task, scored, dataset.classes, dataset.source, {}, [], dataset.is_sample, dataset.canonical
+        )
     if source is None:
         raise DataError("this run was trained on images from Python, so they have to be given again")
     found = source if isinstance(source, Collection) else discover(source, recipe.label_column)
-    return _load_own(recipe, found, recipe.image_size or side, progress)
+    return _load_own(recipe, found, shape, progress)
 
 
-def _load_own(recipe: Recipe, found: Collection, side: int | None, progress: bool) -> Data:
+def _load_own(recipe: Recipe, found: Collection, shape: tuple[int, ...] | None, progress: bool) -> Data:
     if TRAIN not in found.parts:
         raise DataError(f"{found.source}: has no training split, only {some(found.parts)}")
     wanted = [name for name in (TRAIN, VALIDATION, TEST) if not (name == TEST and recipe.validation)]
@@ -92,7 +95,7 @@ def _load_own(recipe: Recipe, found: Collection, side: int | None, progress: boo
     if all(isinstance(part, list) for part in parts.values()):  # say so before the long wait
         _classes(found, {name: [each.label for each in part] for name, part in parts.items()}, recipe)
 
-    shape = _shape(parts[TRAIN], recipe, side)
+    shape = shape or _shape(parts[TRAIN], recipe)
     decoded = {name: decoding.decode(part, shape, progress=progress) for name, part in parts.items()}
     skipped = [line for part in decoded.values() for line in part.failures]
     decoding.report(found.source, skipped, skip=recipe.skip_unreadable)
@@ -134,15 +137,13 @@ def _limited(examples: Iterable[Example], limit: int | None) -> Iterable[Example
     return [examples[at] for at in sorted(at for _, at in sorted(turns)[:limit])]
 
 
-def _shape(examples: Iterable[Example], recipe: Recipe, side: int | None) -> tuple[int, int, int]:
+def _shape(examples: Iterable[Example], recipe: Recipe) -> tuple[int, int, int]:
     # The user's own model was made for the size of the user's own arrays.
     keep = recipe.model == CUSTOM and any(
         isinstance(each.picture, np.ndarray) for each in islice(examples, 1)
     )
     channels, height, width = decoding.natural_shape(examples, *((MAX_SIDE, 1) if keep else (SIDE, MIN_SIDE)))
-    if recipe.backbone is not None:
-        channels = 3
-    return (channels, side, side) if side else (channels, height, width)
+    return channels, recipe.image_size or height, recipe.image_size or width
 
 
 def _classes(found: Collection, labels: dict[str, list[str]], recipe: Recipe) -> tuple[str, ...]:

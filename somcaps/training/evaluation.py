@@ -96,7 +96,8 @@ class Evaluation:
 
         which = f"{self.split} " if self.split else ""
         lines = [
-            f"Accuracy {self.accuracy:.2%} on {self.samples:,} {which}images; mean recall {self.balanced_accuracy:.2%}."
+            f"Accuracy {self.accuracy:.2%} on {self.samples:,} {which}images; "
+            f"mean recall {self.balanced_accuracy:.2%}."
         ]
         if int(self.confusion.sum()) > self.samples:
             lines.append(
@@ -122,7 +123,7 @@ def tally(
     names: Sequence[str] | None = None,
     split: str | None = None,
 ) -> Evaluation:
-    """Compare batches of logits with labels ``(N, k)``, taking each image's k highest scores as its answer."""
+    """Compare batches of logits with labels ``(N, k)``, taking an image's k highest scores as its answer."""
     chances, guesses = [], []
     for batch in logits:
         top = batch.topk(labels.shape[1]).indices

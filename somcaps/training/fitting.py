@@ -77,7 +77,9 @@ def fit(
         raise ValueError("out must be a path, got an empty one")
     if isinstance(classes, str):
         raise TypeError(f"classes must be a list of names, got {classes!r}")
-    given = {name: value for name, value in settings.items() if value is not None} | {"dataset": OWN}
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None} | {
+        "dataset": OWN
+    }
     if isinstance(given.get("backbone"), os.PathLike):
         given["backbone"] = os.fspath(given["backbone"])
     given |= {} if model is None else {"model": CUSTOM}

@@ -75,7 +75,7 @@ def _augmented(images: Tensor, recipe: Recipe) -> Tensor:
 
 
 def _checked(losses: list[Tensor], step: int, epoch: int) -> list[float]:
-    """Return the losses of the steps up to ``step``, each the mean over all ranks, so that they stop together."""
+    """Return the losses of the steps up to ``step``, averaged over the ranks, so that all stop together."""
     total, ranks = torch.stack(losses), world()[1]
     if ranks > 1:
         dist.all_reduce(total)

@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from somcaps.training import backbone
 from somcaps.training.backbone import Pretrained
 from somcaps.training.classifier import CapsClassifier, Classifier, CustomClassifier
 from somcaps.training.loop import device_of
@@ -39,7 +38,6 @@ def new(
         model: Classifier = CustomClassifier(own, image_shape, classes)
         _try_out(model)
     elif base is not None:
-        base.description["width"] = backbone.width(base, str(recipe.backbone), image_shape)
         model = CapsClassifier(
             recipe.build(image_shape, len(classes), (base, base.description["width"])), classes
         )

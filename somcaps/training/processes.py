@@ -112,6 +112,13 @@ def on_all(action: Callable[..., T], *arguments: Any) -> list[T]:
     return [result for result, _ in outcomes]
 
 
+def on_each(action: Callable[..., T], *arguments: Any) -> T:
+    """Run ``action`` on every rank, and give each its own result, or the first error of any."""
+    results: list[T] = []
+    on_all(lambda: results.append(action(*arguments)))
+    return results[0]
+
+
 def on_leader(action: Callable[..., T], *arguments: Any) -> T:
     """Run ``action`` on rank 0 alone, and give every rank its result or its error."""
     results: list[Any] = on_all(lambda: action(*arguments) if is_leader() else None)

@@ -18,7 +18,6 @@ from somcaps import SOMRouting
 from somcaps.datasets import SampleWarning
 from somcaps.models import CapsNet
 from somcaps.training import backbone, checkpoint, folders, nets
-from somcaps.training.backbone import Pretrained
 from somcaps.training.checkpoint import Run
 from somcaps.training.classifier import Classifier
 from somcaps.training.data import Data, Source, absolute, load
@@ -29,7 +28,16 @@ from somcaps.training.features import with_features
 from somcaps.training.folders import CHECKPOINT, CONFUSION, METRICS, WEIGHTS
 from somcaps.training.loop import reseed, score, steps_per_epoch, train_epoch
 from somcaps.training.optimizer import make_optimizer
-from somcaps.training.processes import fast_at_bfloat16, is_leader, layout, on_all, on_leader, say, world
+from somcaps.training.processes import (
+    fast_at_bfloat16,
+    is_leader,
+    layout,
+    on_all,
+    on_each,
+    on_leader,
+    say,
+    world,
+)
 from somcaps.training.recipe import OWN, Recipe
 from somcaps.training.task import Task
 
@@ -56,23 +64,20 @@ class Job:
             say(message)
 
 
-def _load(recipe: Recipe, source: Source, job: Job, side: int | None) -> tuple[Data, tuple[int, int]]:
+def _load(
+    recipe: Recipe, source: Source, job: Job, shape: tuple[int, ...] | None
+) -> tuple[Data, tuple[int, int]]:
     """Return the data and its checksums, which all processes must agree on."""
-    loaded = []
-
-    def read() -> tuple[int, int]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", SampleWarning)
-            if not is_leader():
-                warnings.simplefilter("ignore")
-            loaded.append(load(recipe, source, side=side, progress=job.shows_progress))
-        return loaded[0].fingerprints()
-
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", SampleWarning)
+        if not is_leader():
+            warnings.simplefilter("ignore")
+        data = on_each(lambda: load(recipe, source, shape, progress=job.shows_progress))
     # If one process's download failed, it has the sample, takes fewer steps, and leaves the others waiting.
-    fingerprints = on_all(read)
+    fingerprints = on_all(data.fingerprints)
     if len(set(fingerprints)) > 1:
-        raise TrainingError(f"{loaded[0].source}: the processes found different data; give all the same path")
-    return loaded[0], fingerprints[0]
+        raise TrainingError(f"{data.source}: the processes found different data; give all the same path")
+    return data, fingerprints[0]
 
 
 def _check_free(out: Path) -> None:
@@ -103,16 +108,16 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
         if job.out and not overwrite:
             on_leader(_check_free, job.out)
         reseed(recipe.seed, 0)
-        pretrained: list[tuple[Pretrained, int]] = []
-        if name := recipe.backbone:
-            on_all(lambda: pretrained.append(backbone.download(name, frozen=not recipe.fine_tune)))
-        base, side = pretrained[0] if pretrained else (None, None)
-        data, fingerprints = _load(recipe, job.source, job, side)
+        base, shape = None, None
+        if recipe.backbone is not None:
+            base, side = on_each(backbone.download, recipe.backbone, recipe.image_size, not recipe.fine_tune)
+            shape = 3, side, side
+        data, fingerprints = _load(recipe, job.source, job, shape)
         if recipe.dataset == OWN:
             chosen = adapted(recipe, len(data.task.train.labels), data.image_shape, len(data.classes))
             if chosen.get("muon") and all(on_all(fast_at_bfloat16, job.device)):
                 chosen["precision"] = "bfloat16"
-            recipe = Recipe(**chosen | {"image_size": side} | settings)
+            recipe = Recipe(**chosen | settings)
         reseed(recipe.seed, 0)
         try:
             model = nets.new(recipe, data.image_shape, data.classes, base, job.model)
@@ -125,7 +130,7 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
 
 
 def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier:
-    """Train the epochs that the run in ``job.out`` has left. ``settings``, given its recipe, may only repeat it."""
+    """Finish the run in ``job.out``. What ``settings`` returns for its recipe may only repeat that."""
     if (out := job.out) is None:
         raise ValueError("out must be the folder of a run, got None")
     on_leader(checkpoint.find, out)
@@ -138,7 +143,8 @@ def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier
             raise TrainingError(
                 f"{out / CHECKPOINT}: {error}; train the same parts of it as before"
             ) from error
-        data, (trained, scored) = _load(run.recipe, run.data if job.source is None else job.source, job, None)
+        source = run.data if job.source is None else job.source
+        data, (trained, scored) = _load(run.recipe, source, job, run.model.image_shape)
         flag = "its path" if run.recipe.dataset == OWN else "its --data"
         same_form = (data.image_shape, data.classes) == (run.model.image_shape, run.model.classes)
         if trained != run.fingerprint or not same_form:

@@ -60,10 +60,10 @@ class Task:
         return counts.sum() / (counts.count_nonzero() * counts.clamp(min=1))
 
 
-def _halved(split: Split) -> Split:
+def _shrunk(split: Split) -> Split:
     """Return smallNORB's images at 48 x 48, the size at which it is usually run."""
     parts = [
-        F.avg_pool2d(images.float(), 2, ceil_mode=True).round().byte() for images in batches(split.images)
+        F.interpolate(images, (48, 48), mode="bicubic", antialias=True) for images in batches(split.images)
     ]
     return Split(torch.cat(parts), split.labels)
 
@@ -82,7 +82,7 @@ def make_task(dataset: Dataset, recipe: Recipe) -> Task:
     if len(train.labels) < 2:
         raise DataError(f"{dataset.source}: training needs at least 2 images, got {len(train.labels)}")
     if recipe.dataset == "smallnorb":
-        train, held_out = _halved(train), _halved(held_out)
+        train, held_out = _shrunk(train), _shrunk(held_out)
     if recipe.dataset == "multimnist":
         for name, split in (("training", train), ("held-out", held_out)):
             if len(split.labels.unique()) < 2:

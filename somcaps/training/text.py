@@ -35,7 +35,7 @@ def inert(cell: str) -> str:
 
 
 def quoted(path: str | os.PathLike[str], *, windows: bool = os.name == "nt") -> str:
-    """Return a path as one argument: for sh and cmd.exe alike where that can be done, else for this system's."""
+    """Return a path as one argument: for sh and cmd.exe alike if that can be done, else for this system."""
     text = os.fspath(path)
     text = os.path.join(".", text) if text.startswith(("-", "~")) else text
     if re.fullmatch(r"[\w./:+-]+", text.replace("\\", "/") if windows else text):

@@ -33,6 +33,20 @@ def tiny_files(seed=0, train=12, test=5, size=(6, 7)):
     }
 
 
+def norb_files():
+    """Return smallNORB's six files, with 6 training and 4 test pairs, and the arrays in them."""
+    rng, files, arrays = np.random.default_rng(0), {}, []
+    for name, count in (("46789x9x18x6x2x96x96-training", 6), ("01235x9x18x6x2x96x96-testing", 4)):
+        images = rng.integers(256, size=(count, 2, 96, 96), dtype=np.uint8)
+        labels, views = np.arange(count, dtype="<i4") % 5, rng.integers(9, size=(count, 4)).astype("<i4")
+        for kind, values in (("dat", images), ("cat", labels), ("info", views)):
+            sizes = [*values.shape, 1, 1][: max(3, values.ndim)]
+            start = np.array([0x1E3D4C55 if kind == "dat" else 0x1E3D4C54, values.ndim, *sizes], "<i4")
+            files[f"smallnorb-5x{name}-{kind}.mat"] = start.tobytes() + values.tobytes()
+            arrays.append(values)
+    return files, arrays
+
+
 def write(folder, files, *, gzipped=False):
     folder.mkdir(parents=True, exist_ok=True)
     for name, data in files.items():

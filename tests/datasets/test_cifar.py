@@ -55,10 +55,11 @@ def test_a_missing_batch_is_named(tmp_path):
         load("cifar10", tmp_path)
 
 
-def test_the_python_version_is_not_read(tmp_path):
-    write(tmp_path / "cifar-10-batches-py", {name.removesuffix(".bin"): b"\x80\x02" for name in NAMES})
-    with refused(tmp_path, "unpack the binary version"):
-        load("cifar10", tmp_path)
+@pytest.mark.parametrize("start", [b"\t<H", b"\t <!", b"\t<?xml"])
+def test_pixels_that_spell_a_web_page_are_still_pixels(tmp_path, start):
+    write(tmp_path, dict.fromkeys(NAMES, start.ljust(3073, b"\0")))
+    images, labels = load("cifar10", tmp_path).test
+    assert (labels.tolist(), images[0, 0, 0, 0]) == ([9], start[1])
 
 
 def test_without_a_folder_it_says_where_to_get_one():

@@ -1,7 +1,9 @@
+import os
 import shutil
 
 import pytest
 
+from tests.datasets.pictures import colours
 from tests.training.support import digits, flags, stop_early, succeed
 
 
@@ -23,6 +25,28 @@ def _one_epoch(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("stopped")
     stop_early(*flags(data, out))
     return out
+
+
+@pytest.fixture(scope="package")
+def photos(tmp_path_factory):
+    """A folder for each of three colours, to be read only."""
+    return colours(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="package")
+def _trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    classes = {"=1+1": (200, 40, 40), "08": (40, 200, 40), 'bleu, "数"': (40, 40, 200)}
+    if os.name == "nt":
+        pytest.skip("a folder's name cannot hold a quote")
+    succeed(colours(folder / "data", 10, classes=classes), "--out", folder / "run", "--epochs", 12)
+    return folder
+
+
+@pytest.fixture
+def trained(_trained, tmp_path):
+    """A copy of a run that has learnt three colours with awkward names, and the folder of its data."""
+    return shutil.copytree(_trained / "run", tmp_path / "run"), _trained / "data"
 
 
 @pytest.fixture

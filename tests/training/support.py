@@ -6,6 +6,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 
 from somcaps import cli
@@ -32,10 +33,14 @@ def flags(data, out, *more):
 
 
 def train(*given):
-    """Run the command in this process."""
+    return command("train", *given)
+
+
+def command(*given):
+    """Run a command in this process."""
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         try:
-            status = cli.main(["train", *map(str, given)])
+            status = cli.main([*map(str, given)])
         except SystemExit as stop:
             status = stop.code
     return Result(status, out.getvalue(), err.getvalue())
@@ -92,5 +97,31 @@ def contents(folder):
 
 def assert_same_run(first, second):
     torch.testing.assert_close(read(first / "weights.pt"), read(second / "weights.pt"), rtol=0, atol=0)
-    for key in ("train_losses", "test_accuracy"):
-        assert metrics(first)[key] == metrics(second)[key]
+    for key in ("train_losses", "test_accuracy", "validation_accuracy"):
+        assert metrics(first).get(key) == metrics(second).get(key)
+
+
+def tiny_backbone(folder, kind, **preprocessor):
+    """Save a randomly initialised vision model, as the hub would hold it."""
+    transformers = pytest.importorskip("transformers")
+    small = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "patch_size": 4,
+        "image_size": 16,
+    }
+    options = {
+        "vit": small | {"intermediate_size": 16, "hidden_dropout_prob": 0.1},
+        "dinov2_with_registers": small | {"mlp_ratio": 1, "num_register_tokens": 9},
+        "resnet": {"embedding_size": 8, "hidden_sizes": [16], "depths": [1], "layer_type": "basic"},
+        "bert": {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 4},
+    }[kind]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.AutoModel.from_config(
+            transformers.AutoConfig.for_model(kind, **options)
+        ).save_pretrained(folder)
+    settings = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.5, 0.25, 0.125], "size": {"shortest_edge": 16}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings | preprocessor))
+    return folder

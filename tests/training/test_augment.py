@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from somcaps.training.augment import distort
+from somcaps.training.augment import distort, reframe
 
 
 def which(outputs, candidates):
@@ -81,3 +81,20 @@ def test_spared_images_stay_sharp():
     images = torch.rand(400, 1, 6, 6)
     same = (distort(images, warp=1.0, spared=0.3) - images).abs().amax((1, 2, 3)) < 1e-4
     assert 0.22 < same.float().mean() < 0.38
+
+
+def test_reframing_brings_in_no_background_and_never_mirrors():
+    torch.testing.assert_close(
+        reframe(torch.full((50, 3, 6, 9), 0.7), zoom=0.4), torch.full((50, 3, 6, 9), 0.7)
+    )
+    slopes = reframe(torch.linspace(0, 1, 21).expand(400, 1, 21, 21), zoom=0.4)[:, 0, 10, 10:12].diff() * 20
+    assert 0.5 < slopes.min() < 0.65
+    assert 1.05 < slopes.max() < 1.22
+
+
+def test_light_scales_brightness_and_contrast_within_its_share():
+    images = torch.tensor([0.3, 0.5]).expand(400, 1, 1, 2)
+    changed = reframe(images, light=0.2).flatten(1)
+    brightness = changed.mean(1) / 0.4
+    for factor in (brightness, changed.diff()[:, 0] / 0.2 / brightness):
+        assert (factor.min(), factor.max()) == (pytest.approx(0.8, abs=0.01), pytest.approx(1.2, abs=0.01))

@@ -99,8 +99,8 @@ def test_a_damaged_file_gets_one_line(stopped, kind):
 
 
 def test_a_file_over_the_limit_is_not_read(stopped):
-    os.truncate(stopped / "checkpoint.pt", 2**30 + 1)  # sparse
-    assert_not_resumed(stopped, "over the limit of 1024 MiB")
+    os.truncate(stopped / "checkpoint.pt", 2**32 + 1)  # sparse
+    assert_not_resumed(stopped, "over the limit of 4096 MiB")
 
 
 def test_an_object_in_a_checkpoint_is_never_built(stopped, tmp_path):
@@ -115,14 +115,16 @@ def test_an_object_in_a_checkpoint_is_never_built(stopped, tmp_path):
 
 FIRST = "backbone.0.weight"
 EDITS = {
-    "newer": (lambda c: c.update(format=2), "has format 2, and this somcaps reads 1"),
+    "newer": (lambda c: c.update(format=3), "has format 3, and this somcaps reads up to 2"),
     "format": (lambda c: c.update(format="1"), "format must be an integer"),
     "unknown-setting": (lambda c: c["recipe"].update(colour=1), "colour"),
     "bad-setting": (lambda c: c["recipe"].update(epochs=0), "epochs must be at least 1"),
     "other-router": (lambda c: c["recipe"].update(routing="sum"), "do not fit"),
     "wide": (lambda c: c["recipe"].update(stages=((2000, 2000),)), "do not fit"),
     "huge-images": (lambda c: c.update(image_shape=(1, 10**6, 10**6)), "over the limit"),
-    "many-classes": (lambda c: c.update(num_classes=10**12), "over the limit"),
+    "many-classes": (lambda c: c.update(classes=["a"] * 99), "do not fit"),
+    "unnamed-classes": (lambda c: c.update(classes=list(range(10))), "classes must be names"),
+    "preprocessing": (lambda c: c["preprocessing"].update(resize="crop"), "preprocessing"),
     "missing-weight": (lambda c: c["model"].pop(FIRST), "do not fit"),
     "integer-weight": (lambda c: c["model"].update({FIRST: c["model"][FIRST].long()}), "do not fit"),
     "no-optimiser": (lambda c: c["optimizer_state"].clear(), "optimiser"),

@@ -7,9 +7,12 @@ from torch.nn import functional as F
 
 from somcaps import Routed
 from somcaps.datasets import Split
+from somcaps.training import loop
+from somcaps.training.augment import sampling_mode
 from somcaps.training.error import TrainingError
 from somcaps.training.loop import accuracy, summed_loss, train_epoch
 from somcaps.training.optimizer import make_optimizer
+from somcaps.training.processes import layout
 from somcaps.training.recipe import Recipe
 from somcaps.training.task import Task
 
@@ -113,3 +116,32 @@ def test_one_step_replaces_the_starting_batch_statistics():
     expected = model.backbone[0](split.images / 255).var((0, 2, 3)).detach()
     list(train_epoch(model, make_optimizer(model, recipe), task, recipe, 0))
     torch.testing.assert_close(model.backbone[1].running_var, expected)
+
+
+def test_class_weights_make_every_class_count_the_same():
+    logits, labels = torch.randn(8, 4, requires_grad=True), torch.tensor([0] * 6 + [1, 3])
+    weights = Task(Split(logits, labels), None, 4).class_weights()
+    each = F.cross_entropy(logits, labels, reduction="none", label_smoothing=0.1)
+    expected = (each[:6].mean() + each[6] + each[7]) / 3
+    assert_same_loss(summed_loss(logits, labels[:, None], 0.1, weights) / 8, expected, logits)
+
+
+def test_on_an_accelerator_losses_are_read_many_steps_at_a_time(monkeypatch):
+    task, recipe, reads, tolist = toy_task(40), Recipe(batch_size=4), [], torch.Tensor.tolist
+
+    def losses(model):
+        return list(train_epoch(model, make_optimizer(model, recipe), task, recipe, 0))
+
+    expected = losses(PixelsAsScores())
+    assert min(loop.steps_between_reads(torch.device(name)) for name in ("cuda", "mps")) > 4
+    monkeypatch.setattr(loop, "steps_between_reads", lambda device: 4)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(len(tensor)) or tolist(tensor))
+    assert (losses(PixelsAsScores()), reads) == (expected, [4, 4, 2])
+    with pytest.raises(TrainingError, match="nan at step 1 of epoch 1"):
+        losses(PixelsAsScores(math.inf))
+
+
+def test_mps_is_spared_what_is_wrong_or_missing_there():
+    mps, cpu = torch.device("mps"), torch.device("cpu")
+    assert (layout(mps), layout(cpu)) == (torch.contiguous_format, torch.channels_last)
+    assert {sampling_mode(mps, smooth=smooth) for smooth in (False, True)} == {"bilinear"}

@@ -1,5 +1,6 @@
 """`somcaps train` in two real processes on loopback."""
 
+import importlib.util
 import json
 import os
 import socket
@@ -11,6 +12,7 @@ import torch
 
 from somcaps.models import ROUTERS
 from tests.conftest import ROOT
+from tests.datasets.pictures import colours
 from tests.training.support import (
     OUTPUTS,
     Result,
@@ -21,6 +23,7 @@ from tests.training.support import (
     flags,
     metrics,
     succeed,
+    tiny_backbone,
 )
 
 pytestmark = pytest.mark.skipif(
@@ -52,6 +55,10 @@ def folder(data, tmp_path_factory):
     """Return the folder in which two processes ran every scenario of worker.py."""
     folder = tmp_path_factory.mktemp("two")
     digits(folder / "other", train=48)
+    colours(folder / "photos")
+    (colours(folder / "broken") / "red" / "empty.png").touch()
+    if importlib.util.find_spec("transformers"):
+        tiny_backbone(folder / "vit", "vit")
     command = [sys.executable, "-m", "tests.training.worker", str(folder), str(data)]
     workers = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=on_loopback()) for rank in range(2)]
     try:
@@ -86,12 +93,26 @@ def test_torchrun_shows_an_error_once(tmp_path):
     assert result.status != 0
     assert result.err.count("no such folder") == 1
     assert f"somcaps: error: {tmp_path / 'nowhere'}: no such folder\n" in result.err
-    assert "cli.py" not in result.err  # torchrun adds a traceback of its own
+    assert "somcaps/cli" not in result.err  # torchrun adds a traceback of its own
 
 
 def test_two_processes_resume_to_the_same_weights(folder):
     assert "Resuming after epoch 1 of 3" in outcome(folder, "stopped").out
     assert_same_run(folder / "stopped", folder / "unbroken")
+
+
+@pytest.mark.parametrize("name", ["scratch", "frozen", "tuned"])
+def test_so_they_do_on_your_own_images(folder, name):
+    if name != "scratch":
+        pytest.importorskip("transformers")
+    assert outcome(folder, name).status == 0
+    assert "Resuming after epoch 1 of 2" in outcome(folder, f"{name}-stopped").out
+    assert_same_run(folder / f"{name}-stopped", folder / name)
+    assert metrics(folder / name)["processes"] == 2
+
+
+def test_two_processes_list_unreadable_images_once(folder):
+    assert outcome(folder, "unreadable").err.splitlines()[1:] == ["  broken/red/empty.png: the file is empty"]
 
 
 @pytest.mark.parametrize("name", ["uneven", *ROUTERS])

@@ -10,9 +10,11 @@ import sys
 import pytest
 import torch
 
-from somcaps.training import loop
+from somcaps.training import loop, run
 from tests.conftest import ROOT
+from tests.datasets.support import TEST_IMAGES, tiny_files, write
 from tests.training.support import (
+    OUTPUTS,
     assert_refused,
     assert_same_run,
     contents,
@@ -64,8 +66,10 @@ def test_a_kill_while_a_checkpoint_is_written_leaves_the_last_one(data, unbroken
     process = signalled(flags(data, tmp_path), name="SIGKILL", function="os.fsync", call=4)
     assert process.returncode == -signal.SIGKILL, process.stderr
     assert len(read(tmp_path / "checkpoint.pt")["losses"]) == 2
+    assert list(tmp_path.glob(".*.tmp"))
     succeed(*flags(data, tmp_path, "--resume"))
     assert_same_run(tmp_path, unbroken)
+    assert sorted(contents(tmp_path)) == OUTPUTS
 
 
 @pytest.mark.parametrize(
@@ -114,6 +118,31 @@ def test_other_settings_are_refused(stopped, more, cause):
 def test_other_data_is_refused(stopped, tmp_path, other):
     result = train("--resume", "--out", stopped, "--data", digits(tmp_path / "other", **other))
     assert_refused(result, stopped / "checkpoint.pt", "was trained on other data")
+
+
+def test_other_test_images_never_replace_a_score(unbroken, tmp_path):
+    out, before = shutil.copytree(unbroken, tmp_path / "run"), contents(unbroken)
+    other = digits(tmp_path / "other")
+    write(other, {TEST_IMAGES: tiny_files(1, 24, 10, (12, 12))[TEST_IMAGES]})
+    assert_refused(
+        train("--resume", "--out", out, "--data", other), out / "checkpoint.pt", "other held-out images"
+    )
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
+def test_a_second_run_is_kept_out_of_a_live_run_s_folder(data, unbroken, tmp_path, monkeypatch, flag):
+    train_epoch, results = run.train_epoch, []
+
+    def intrude(*arguments):
+        monkeypatch.setattr(run, "train_epoch", train_epoch)
+        results.append(train(*flags(data, tmp_path, flag)))
+        return train_epoch(*arguments)
+
+    monkeypatch.setattr(run, "train_epoch", intrude)
+    succeed(*flags(data, tmp_path))
+    assert_refused(results[0], tmp_path, "another run is using this folder")
+    assert_same_run(tmp_path, unbroken)
 
 
 def test_the_data_is_found_from_another_folder_and_may_move(unbroken, tmp_path, monkeypatch):

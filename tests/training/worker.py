@@ -34,6 +34,11 @@ def scenarios(data, rank):
     }
 
 
+def own_scenarios():
+    pretrained = {"frozen": ("--backbone", "vit", "--flip"), "tuned": ("--backbone", "vit", "--fine-tune")}
+    return {"scratch": ("--balance",)} | (pretrained if os.path.isdir("vit") else {})
+
+
 def first_epoch_only(*arguments):
     if arguments[-1] > 0:
         raise KeyboardInterrupt
@@ -49,6 +54,16 @@ def main(folder, data, rank):
     with mock.patch.object(run, "train_epoch", first_epoch_only):
         train(*flags(data, "stopped"))
     results = {name: train(*flags(data, name, *more)) for name, more in scenarios(data, rank).items()}
+    for name, more in own_scenarios().items():
+        given = ("photos", "--epochs", 2, "--batch-size", 6, "--device", "cpu", *more)
+        results[name] = train(*given, "--out", name)
+        with (
+            mock.patch.object(run, "train_epoch", first_epoch_only),
+            mock.patch.object(run, "BACKBONE_SAVE_SECONDS", 0),
+        ):
+            train(*given, "--out", f"{name}-stopped")
+        results[f"{name}-stopped"] = train("--resume", "--device", "cpu", "--out", f"{name}-stopped")
+    results["unreadable"] = train("broken", "--out", "unreadable")
     Path(f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

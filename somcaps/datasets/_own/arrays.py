@@ -94,7 +94,7 @@ def as_label(name: str, label: Any, classes: Sequence[str] | None) -> str:
         return sys.intern(clean(label))
     if not (isinstance(label, Integral) or (isinstance(label, Real) and float(label).is_integer())):
         raise DataError(f"{name}: a label must be text, a whole number or one-hot, got {label!r:.80}")
-    index = int(label)  # type: ignore[arg-type]
+    index = int(label if isinstance(label, Integral) else float(label))
     if classes is None:
         return sys.intern(str(index))
     if not 0 <= index < len(classes):
@@ -117,7 +117,7 @@ def paired(
     *,
     floats: bool = True,
 ) -> Stream:
-    """Return ``count`` images with their labels. If they may be ``floats``, a first pass finds their range."""
+    """Return ``count`` images with their labels. For ``floats``, a first pass finds their range."""
     if isinstance(labels, (str, bytes)) or not hasattr(labels, "__len__") or getattr(labels, "ndim", 1) == 0:
         raise DataError(f"{name}: the labels must be a list or an array, got {type(labels).__name__}")
     if len(labels) != count:

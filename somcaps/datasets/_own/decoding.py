@@ -89,7 +89,7 @@ def report(source: str, failures: list[str], *, skip: bool) -> None:
 
 
 def natural_shape(examples: Iterable[Example], largest: int, smallest: int) -> tuple[int, int, int]:
-    """Return the shape to train at, judging by the first few images: their own, if they agree and are small."""
+    """Return the shape to train at, from the first few images: their own, if they agree and are small."""
     shapes: list[tuple[int, ...]] = []
     seen: Counter[str] = Counter()
     with quiet_pillow():

@@ -53,14 +53,14 @@ def describe(shape: tuple[int, ...]) -> dict[str, Any]:
 
 @contextmanager
 def quiet_pillow() -> Iterator[None]:
-    """Hide Pillow's warnings about metadata and size. Filters are global, so enter this outside any thread."""
+    """Hide Pillow's warnings about metadata and size. Filters are global: enter this outside any thread."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
 
 def upright(picture: Any) -> Image.Image | Pixels:
-    """Return a path or Pillow image as an 8-bit sRGB image, as a viewer shows it. An array is returned as is."""
+    """Return a path or Pillow image in 8-bit sRGB, as a viewer shows it. An array is returned as it is."""
     if isinstance(picture, np.ndarray):
         return picture
     try:
@@ -136,9 +136,8 @@ def fitted(picture: Any, shape: tuple[int, ...]) -> Pixels:
         if image.shape == shape:
             return image
         if len(image) == channels:
-            return np.stack(
-                [Image.fromarray(plane).resize(size, Image.Resampling.BICUBIC) for plane in image]
-            )
+            planes = (Image.fromarray(plane).resize(size, Image.Resampling.BICUBIC) for plane in image)
+            return np.stack([np.asarray(plane) for plane in planes])
         if len(image) not in (1, 3):
             raise Unreadable(f"has {len(image)} channels, where {channels} are needed")
         image = Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))

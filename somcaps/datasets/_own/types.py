@@ -48,7 +48,7 @@ class Collection:
 
 
 def clean(text: str) -> str:
-    """Drop the spaces around a name, and spell its accents one way: macOS stores them apart from the letter."""
+    """Drop the spaces around a name, and spell its accents one way: macOS stores them apart."""
     return unicodedata.normalize("NFC", text).strip()
 
 

@@ -1,0 +1,145 @@
+"""A table of labels gives the same result however it was typed or exported."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from somcaps.datasets import DataError, DataWarning
+from somcaps.datasets._own.discovery import discover
+from tests.datasets.pictures import put
+from tests.datasets.support import refused
+
+pytestmark = pytest.mark.filterwarnings("error")
+LABELS = {"1.png": "08", "2.png": "08", "a b.png": "5.0", "é.png": "NA", "z.png": "crème, brûlée"}
+EXPECTED = list(LABELS.items())
+
+
+def typed(row='{},"{}"', header="file,label", end="\n", name=lambda file: file):
+    return end.join([*([header] if header else []), *(row.format(name(f), l) for f, l in EXPECTED), ""])  # noqa: E741
+
+
+@pytest.fixture
+def root(tmp_path):
+    return put(tmp_path, *(f"images/{name}" for name in LABELS))
+
+
+def listing(path, split="train", **options):
+    return [(Path(each.name).name, each.label) for each in discover(path, **options).parts[split]]
+
+
+FORMS = {
+    "plain": typed(),
+    "no-header": typed(header=""),
+    "other-header": typed(header="Bild,Sorte"),
+    "semicolons": typed("{};{}", "file;label"),
+    "tabs": typed("{}\t{}", "file\tlabel"),
+    "excel-hint": "sep=;\n" + typed("{};{}", "file;label"),
+    "crlf": typed(end="\r\n"),
+    "cr": typed(end="\r"),
+    "spaces": typed(' {} , " {} "', " File Name , Label "),
+    "title-and-blanks": "My pictures\n\n" + typed(end="\n,\n\n"),
+    "comment": "# exported today\n" + typed() + "# the end\n",
+    "label-first": typed('"{1}",{0}', "class,image"),
+    "more-columns": typed('7,{},"{}",ok,', "id,file,label,note,"),
+    "twice": typed() * 2,
+    "reversed": "\n".join(["file,label", *typed(header="").splitlines()[::-1]]),
+    "no-suffix": typed(name=lambda file: file[:-4]),
+    "upper-case": typed(name=str.upper),
+    "relative": typed(name="./images/{}".format),
+    "from-windows": typed(name="C:\\Users\\me\\images\\{}".format),
+    "macos-accents": typed().replace("é", "e\u0301"),
+    **{encoding: typed().encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_examples(root, form):
+    content = FORMS[form]
+    (root / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert listing(root) == listing(root / "labels.csv") == EXPECTED
+
+
+def test_so_does_a_workbook(root, monkeypatch):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["About this file"])
+    sheet = book.create_sheet()
+    for row in [("file", "label"), (), *EXPECTED]:
+        sheet.append(row)
+    book.save(root / "labels.xlsx")
+    assert listing(root) == EXPECTED
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with refused(root / "labels.xlsx", "pip install openpyxl"):
+        discover(root)
+
+
+def test_a_total_and_images_with_no_row_are_mentioned(root):
+    (put(root, "images/extra.png") / "labels.csv").write_text(typed() + "Total,5\n", "utf-8")
+    with pytest.warns(DataWarning) as caught:
+        assert listing(root) == EXPECTED
+    assert ["line 7" in str(caught[0].message), "extra.png" in str(caught[1].message)] == [True, True]
+
+
+def test_row_numbers_are_not_taken_for_numbered_files(tmp_path):
+    put(tmp_path, "0.png", "1.png", "2.png")
+    (tmp_path / "labels.csv").write_text(",file,kind\n0,2.png,1\n1,0.png,0\n2,1.png,0\n")
+    assert listing(tmp_path) == [("0.png", "0"), ("1.png", "0"), ("2.png", "1")]
+
+
+def test_every_bad_row_is_listed(root):
+    rows = ["gone,08", "1,08", "2,", "1,NA", ",NA", "z,crème, brûlée", "other/a b,NA", "lost,NA"]
+    (root / "labels.csv").write_text("\n".join(["file,label", *rows]), "utf-8")
+    with pytest.raises(DataError, match="7 rows cannot be used") as caught:
+        discover(root)
+    assert caught.value.details == (
+        "line 2: 'gone' is missing",
+        "line 4: '2' has no label",
+        "line 5: '1' is 'NA', but '08' on line 3",
+        "line 6: has no file name",
+        "line 7: has more than 2 cells; put quotes around a label with a comma",
+        "line 8: 'other/a b' is missing",
+        "line 9: 'lost' is missing",
+    )
+
+
+def test_a_name_in_two_folders_is_ambiguous(root):
+    (put(root, "images/old/z.png") / "labels.csv").write_text(typed(), "utf-8")
+    with pytest.raises(DataError, match=r"'z\.png' could be .*give more of its path"):
+        discover(root / "labels.csv")
+
+
+def test_the_label_column_can_be_chosen(root):
+    (root / "labels.csv").write_text(typed('{},"{}",red', "file,kind,colour"), "utf-8")
+    with refused(root / "labels.csv", "could be in 'kind', 'colour'; pass --label-column"):
+        discover(root)
+    with refused(root / "labels.csv", "got 'size'"):
+        discover(root, "size")
+    assert listing(root, label_column="Kind") == EXPECTED
+
+
+def test_splits_come_from_a_column_or_from_the_tables_names(tmp_path):
+    first = put(tmp_path / "first", "1.png", "2.png")
+    (first / "labels.csv").write_text("file,kind,split\n1.png,a,train\n2.png,b,Valid\n")
+    assert (listing(first), listing(first, "validation")) == ([("1.png", "a")], [("2.png", "b")])
+    second = put(tmp_path / "second", "train/1.png", "test/1.png")
+    for name, label in (("train", "a"), ("test", "b"), ("sample_submission", "c")):
+        (second / f"{name}.csv").write_text(f"id,label\n1,{label}\n")
+    found = {split: part[0][::2] for split, part in discover(second).parts.items()}
+    assert found == {"train": (str(second / "train/1.png"), "a"), "test": (str(second / "test/1.png"), "b")}
+
+
+def test_a_table_beside_class_folders_must_agree_with_them(tmp_path):
+    table = put(tmp_path, "cat/1.png", "dog/2.png") / "labels.csv"
+    table.write_text("1.png,cat\n2.png,dog\n")
+    assert listing(tmp_path) == [("1.png", "cat"), ("2.png", "dog")]
+    table.write_text("1.png,young\n2.png,old\n")
+    with refused(tmp_path, "the folders' names, or those in 'labels.csv'"):
+        discover(tmp_path)
+    assert listing(table) == [("2.png", "old"), ("1.png", "young")]
+
+
+def test_two_tables_are_ambiguous(root):
+    for name in ("old.csv", "new.csv"):
+        (root / name).write_text(typed(), "utf-8")
+    with refused(root, "'new.csv', 'old.csv' all list images"):
+        discover(root)

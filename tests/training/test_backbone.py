@@ -1,0 +1,119 @@
+"""Pretrained backbones, stood in for by tiny random ones in a local folder."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from somcaps.training import backbone, load_model, run
+from tests.training.support import (
+    assert_refused,
+    assert_same_run,
+    command,
+    metrics,
+    read,
+    stop_early,
+    succeed,
+    tiny_backbone,
+    train,
+)
+
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    return {kind: tiny_backbone(folder / kind, kind) for kind in ("vit", "dinov2_with_registers", "resnet")}
+
+
+@pytest.mark.parametrize(("kind", "skipped"), [("vit", 1), ("dinov2_with_registers", 10), ("resnet", None)])
+def test_features_are_the_model_s_own_under_its_own_normalisation(hub, kind, skipped):
+    found, side = backbone.download(str(hub[kind]), None, True)
+    images = torch.rand(2, 3, side, side)
+    pixels = (images - torch.tensor([0.2, 0.4, 0.6])[:, None, None]) * torch.tensor([2, 4, 8])[:, None, None]
+    expected = transformers.AutoModel.from_pretrained(hub[kind])(pixels).last_hidden_state
+    if skipped:
+        expected = (expected[:, skipped:] + expected[:, :1]).view(2, 4, 4, 16).permute(0, 3, 1, 2)
+    assert side == 16
+    torch.testing.assert_close(found.train()(images), F.layer_norm(expected, (16, 4, 4)))
+    assert found(torch.rand(1, 3, 50, 50)).shape[2] in (6, 7)  # 12 or 13 rows, averaged in pairs
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"), [("resnet", ()), ("resnet", ("--fine-tune",)), ("vit", ("--fine-tune",))]
+)
+def test_a_run_resumes_and_predicts_without_the_backbone_s_folder(
+    hub, photos, tmp_path, monkeypatch, kind, more
+):
+    monkeypatch.setattr(run, "BACKBONE_SAVE_SECONDS", 0)
+    folder = shutil.copytree(hub[kind], tmp_path / "model")
+    given = (photos, "--backbone", folder, "--epochs", 2, "--image-size", 20, "--device", "cpu", *more)
+    succeed(*given, "--out", tmp_path / "a")
+    stop_early(*given, "--out", tmp_path / "b")
+    shutil.rmtree(folder)
+    assert "after epoch 1 of 2" in succeed("--resume", "--out", tmp_path / "b", "--device", "cpu").out
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+    found = json.loads(command("evaluate", tmp_path / "b", "--json").out)
+    assert found["accuracy"] == metrics(tmp_path / "a")["validation_accuracy"]
+    before = transformers.AutoModel.from_pretrained(hub[kind]).state_dict()
+    after = load_model(tmp_path / "b").backbone.model.state_dict()
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert bool(changed) == bool(more)
+    assert not [name for name in changed if "running" in name]
+
+
+@pytest.mark.parametrize(("more", "copies"), [((), 1), (("--flip",), 2)])
+def test_a_frozen_backbone_sees_each_image_once_and_its_head_learns(
+    hub, photos, tmp_path, monkeypatch, more, copies
+):
+    sizes, forward = [], backbone.Pretrained.forward
+    monkeypatch.setattr(
+        backbone.Pretrained, "forward", lambda self, x: sizes.append(len(x)) or forward(self, x)
+    )
+    succeed(photos, "--backbone", hub["resnet"], "--epochs", 15, "--out", tmp_path, *more)
+    assert [size for size in sizes if size > 2] == [18] * copies + [6]
+    assert metrics(tmp_path)["validation_accuracy"] == 1
+
+
+def test_it_exports(hub, photos, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    succeed(photos, "--backbone", hub["vit"], "--epochs", 1, "--image-size", 36, "--out", tmp_path)
+    model, images = load_model(tmp_path), torch.rand(5, 3, 36, 36)
+    model.export(tmp_path / "a.onnx")
+    (found,) = runtime.InferenceSession(tmp_path / "a.onnx").run(["scores"], {"images": images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(images).scores, atol=1e-3, rtol=1e-3)
+
+
+def test_a_stored_configuration_cannot_ask_for_code(hub, photos, tmp_path):
+    succeed(photos, "--backbone", hub["vit"], "--epochs", 1, "--out", tmp_path)
+    stored, expected = read(tmp_path / "checkpoint.pt"), load_model(tmp_path).predict(photos)
+    asks = dict.fromkeys(("attn_implementation", "_attn_implementation"), "no-such-kind")
+    asks["auto_map"] = {"AutoModel": "absent.Model"}
+    stored["backbone"]["config"] = json.dumps(json.loads(stored["backbone"]["config"]) | asks)
+    torch.save(stored, tmp_path / "checkpoint.pt")
+    assert load_model(tmp_path).predict(photos) == expected
+
+
+def test_a_backbone_that_cannot_serve_is_refused(hub, photos, tmp_path, monkeypatch):
+    deeper = shutil.copytree(hub["vit"], tmp_path / "deeper")
+    config = json.loads((deeper / "config.json").read_text())
+    (deeper / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    causes = {
+        tmp_path / "absent": "no such folder",
+        photos: "cannot be loaded",
+        tiny_backbone(tmp_path / "bert", "bert"): "takes no images",
+        deeper: "its files lack",
+    }
+    for folder, cause in causes.items():
+        assert_refused(
+            train(photos, "--backbone", folder, "--out", tmp_path / "out"), f"--backbone {folder}", cause
+        )
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result = train(photos, "--backbone", hub["vit"], "--out", tmp_path / "out")
+    assert_refused(result, "a pretrained backbone", "pip install transformers")
