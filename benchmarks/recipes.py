@@ -54,6 +54,9 @@ def report() -> None:
             if not runs:
                 continue
             errors = [100 * (1 - each["test_accuracy"]) for each in runs]
+            by_image = [
+                100 * (1 - each["test_image_accuracy"]) for each in runs if "test_image_accuracy" in each
+            ]
             minutes = max(each["cpu_seconds"] or 0 for each in runs) / 60
             settings = runs[0]["recipe"]
             rows.append(
@@ -65,10 +68,21 @@ def report() -> None:
                     f"{minutes:.1f}",
                     ", ".join(f"{error:.2f}" for error in errors),
                     f"**{statistics.mean(errors):.2f}**",
+                    f"{statistics.mean(by_image):.2f}" if by_image else "",
                     thesis,
                 ]
             )
-    header = ["flags", "head", "parameters", "epochs", "core-minutes", "error %, by seed", "mean", "thesis"]
+    header = [
+        "flags",
+        "head",
+        "parameters",
+        "epochs",
+        "core-minutes",
+        "error %, by seed",
+        "mean",
+        "by image",
+        "thesis",
+    ]
     replace_block(ROOT / "docs" / "training.md", "recipes", table(header, rows))
 
 
@@ -79,8 +93,9 @@ def main() -> None:
     parser.add_argument("recipe", choices=("quick", "best"))
     parser.add_argument("dataset", choices=THESIS)
     parser.add_argument("--data")
+    parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
-    for seed in range(3):
+    for seed in range(args.seeds):
         run(args.recipe, args.dataset, seed, args.data)
     report()
 

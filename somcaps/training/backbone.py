@@ -117,7 +117,7 @@ def _three(values: Any) -> list[float]:
 
 
 def download(name: str, side: int | None, frozen: bool) -> tuple[Pretrained, int]:
-    """Return the model of this name on the Hugging Face hub or in this folder, and ``side`` or else its own."""
+    """Return the model of this name on the hub or in this folder, and ``side``, or else its own."""
     place = os.path.expanduser(name)
     if not os.path.isdir(place) and (os.path.isabs(place) or place.startswith(".") or os.path.exists(place)):
         raise TrainingError(f"--backbone {name}: no such folder")

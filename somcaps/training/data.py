@@ -2,6 +2,7 @@
 
 import os
 import random
+import unicodedata
 import warnings
 import zlib
 from collections import Counter, defaultdict
@@ -210,15 +211,16 @@ def _warn_of_leaks(source: str, chosen: dict[str, tuple[Decoded, list[int]]]) ->
             warnings.warn(DataWarning(message, twins), stacklevel=2)
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 def _warn_of_classes(source: str, counts: Counter[str], recipe: Recipe) -> None:
-    folded = Counter(name.casefold() for name in counts)
+    folded = Counter(map(_folded, counts))
     # Single letters differ by case on purpose.
-    if alike := sorted(
-        (name for name in counts if len(name) > 1 and folded[name.casefold()] > 1), key=str.casefold
-    ):
+    if alike := sorted((name for name in counts if len(name) > 1 and folded[_folded(name)] > 1), key=_folded):
         warnings.warn(
-            DataWarning(f"{source}: {some(alike)} differ only in case, and are separate classes"),
-            stacklevel=2,
+            DataWarning(f"{source}: {some(alike)} look alike, but are separate classes"), stacklevel=2
         )
     (most, high), *_, (least, low) = counts.most_common()
     if high >= 5 * low and not recipe.balance:

@@ -68,7 +68,7 @@ def confusion(counts: Tensor, classes: Sequence[str]) -> Image.Image:
     picture.paste(strip("true"), (0, 10))
     picture.paste(strip("predicted").rotate(90, expand=True), (margin, side + 10))
     draw = ImageDraw.Draw(picture)
-    draw.rectangle((margin, 10, margin + side, 10 + side), outline="lightgray")
+    draw.rectangle((margin - 1, 9, margin + side, 10 + side), outline="lightgray")
     for row, column in counts.nonzero().tolist() if named else ():
         centre = margin + (column + 0.5) * cell, 10 + (row + 0.5) * cell
         draw.text(

@@ -57,7 +57,7 @@ FORMS = {
 
 def assert_holds_the_digits(path, names=str):
     parts = discover(path).parts
-    assert list(parts) == list(HALVES)
+    assert parts.keys() == HALVES.keys()
     for split, part in HALVES.items():
         examples = list(parts[split])
         assert [each.label for each in examples] == [names(label) for label in LABELS[part]]

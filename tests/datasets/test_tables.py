@@ -45,11 +45,13 @@ FORMS = {
     "twice": typed() * 2,
     "reversed": "\n".join(["file,label", *typed(header="").splitlines()[::-1]]),
     "no-suffix": typed(name=lambda file: file[:-4]),
+    "no-break-space": typed(name=lambda file: file.replace(" ", "\xa0")),
+    "remarks": typed('{},"{}",checked', "file,kind,remarks"),
     "upper-case": typed(name=str.upper),
     "relative": typed(name="./images/{}".format),
     "from-windows": typed(name="C:\\Users\\me\\images\\{}".format),
     "macos-accents": typed().replace("é", "e\u0301"),
-    **{encoding: typed().encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")},
+    **{encoding: typed().encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le")},
 }
 
 
@@ -58,6 +60,12 @@ def test_every_form_gives_the_same_examples(root, form):
     content = FORMS[form]
     (root / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     assert listing(root) == listing(root / "labels.csv") == EXPECTED
+
+
+def test_so_does_excel_s_own_encoding_with_a_warning(root):
+    (root / "labels.csv").write_text(typed(), "cp1252")
+    with pytest.warns(DataWarning, match="Windows-1252"):
+        assert listing(root) == EXPECTED
 
 
 def test_so_does_a_workbook(root, monkeypatch):
@@ -109,7 +117,9 @@ def test_a_name_in_two_folders_is_ambiguous(root):
 
 
 def test_the_label_column_can_be_chosen(root):
-    (root / "labels.csv").write_text(typed('{},"{}",red', "file,kind,colour"), "utf-8")
+    (root / "labels.csv").write_text(
+        typed('{},"{}",red', "file,kind,colour").replace("red", "tan", 2), "utf-8"
+    )
     with refused(root / "labels.csv", "could be in 'kind', 'colour'; pass --label-column"):
         discover(root)
     with refused(root / "labels.csv", "got 'size'"):

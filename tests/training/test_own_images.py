@@ -151,7 +151,9 @@ def test_identical_images_on_both_sides_and_imbalance_are_warned_of(photos):
     shutil.copytree(photos, "data/train")
     colours(Path("data/train"), 40, classes={"red": COLOURS["red"]})
     shutil.copy("data/train/blue/3.png", colours(Path("data/val"), 2, seed=1) / "blue/copy.png")
+    colours(Path("data/train"), 9, 2, {"Red.": COLOURS["red"]})
     said = succeed("data", *SHORT).err
+    assert "'Red.', 'red' look alike" in said
     assert "1 of the 7 validation images are identical" in said
     assert f"{Path('data/val/blue/copy.png')} = {Path('data/train/blue/3.png')}" in said
     assert "'red' has 40 images and 'green' 8; --balance" in said

@@ -2,23 +2,21 @@
 
 import csv
 import io
+import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from somcaps._extras import need
 from somcaps.datasets._own.types import clean
 from somcaps.datasets._reading import check_start, open_data
-from somcaps.datasets._types import DataError
+from somcaps.datasets._types import DataError, DataWarning
 
 #: A row's line number, and its cells.
 Row = tuple[int, list[str]]
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
 MAX_BYTES = 256 << 20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
 
 
 def readings(path: Path) -> Iterator[list[Row]]:
@@ -33,9 +31,13 @@ def readings(path: Path) -> Iterator[list[Row]]:
 
 
 def _delimited(path: Path, data: bytes) -> Iterator[list[Row]]:
-    if (match := from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()) is None:
-        raise DataError(f"{path}: not text in a known encoding; save it as CSV in UTF-8")
-    text = str(match).lstrip("\ufeff").rstrip("\x1a")
+    # Statistical detectors take some short UTF-8 tables for cp1252, and would change their labels.
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:  # Excel's plain "CSV" on Western Windows
+        warnings.warn(DataWarning(f"{path}: is not UTF-8, so it is read as Windows-1252"), stacklevel=2)
+        text = data.decode("cp1252", "replace")
+    text = text.rstrip("\x1a")
     for delimiter in [each for each in ",;\t| " if each in text] or ",":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         try:

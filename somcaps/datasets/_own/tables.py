@@ -92,7 +92,7 @@ def _locate(path: Path, images: Images) -> tuple[list[Row], int]:
             # A column of row numbers can pass for the names of 1.jpg and 2.jpg, but has no suffix or title.
             suffixed = sum(is_image(cell) for cell in cells)
             score = (len(found) * (1 + bool(suffixed) + titled), suffixed)
-            if score > best[0]:
+            if score > best[0] and (suffixed or titled or len(found) > 1):
                 best = score, rows, column
     if not best[1]:
         raise NoLabels(f"{path}: no column names the images in {images.root}")
@@ -125,7 +125,8 @@ def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
         filled = [cell for cell in row[1] if cell]
         if row[1] == header or (filled[0].startswith("#") and not images.find(_cell(row, files))):
             continue
-        if at > last and (len(filled) == 1 if not suffixed else not _shares_a_label(row, rows[: last + 1])):
+        note = len(filled) == 1 or _key(filled[0]) in ("total", "sum", "count", "grandtotal")
+        if at > last and (note or (suffixed and not _shares_a_label(row, rows[: last + 1]))):
             warnings.warn(
                 DataWarning(f"{path}: passed over line {row[0]}, which names no image"), stacklevel=2
             )
@@ -150,8 +151,8 @@ def _label_column(table: _Table, name: str | None, splits: list[int]) -> int:
     found = [at for at in table.named(_LABEL_HEADS) if at in filled] or [
         at for at in filled if at not in splits
     ]
-    if len(found) > 1:  # row numbers and the like are no labels
-        found = [at for at in found if len({_cell(row, at) for row in table.rows}) < len(table.rows)] or found
+    # A column that differs in every row, or in none, holds no classes.
+    found = [at for at in found if 1 < len({_cell(row, at) for row in table.rows}) < len(table.rows)] or found
     if not found:
         raise NoLabels(f"{table.path}: names images, but has no column of labels")
     if len(found) > 1:

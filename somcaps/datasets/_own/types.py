@@ -48,8 +48,8 @@ class Collection:
 
 
 def clean(text: str) -> str:
-    """Drop the spaces around a name, and spell its accents one way: macOS stores them apart."""
-    return unicodedata.normalize("NFC", text).strip()
+    """Trim a name, and spell its spaces and accents one way: macOS stores an accent apart."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def some(names: Iterable[str], most: int = 5) -> str:
