@@ -5,7 +5,8 @@
     python -m benchmarks.own_images memory              # peak memory at 10,000 and 100,000 images
 
 FLOWERS is a folder for each class. The published figures use every third photo of TensorFlow's flower_photos
-(https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz), shrunk to 224 pixels.
+(https://storage.googleapis.com/download.tensorflow.org/example_images/flower_photos.tgz), shrunk to
+224 pixels.
 """
 
 import argparse
@@ -88,7 +89,7 @@ def _trained(features: Tensor, labels: Tensor, kept: list[int], held: list[int],
 
 
 def heads(flowers: str) -> dict[str, Any]:
-    """Train each head on the same frozen features and splits. Each picks its rate inside the training part."""
+    """Train each head on the same features and splits. Each picks its rate inside the training part."""
     base, side = backbone.download(BACKBONE, None, True)
     found = decode(discover(flowers).parts["train"], (3, side, side))
     tokens: list[Tensor] = []
@@ -122,7 +123,8 @@ def heads(flowers: str) -> dict[str, Any]:
 def memory() -> list[dict[str, Any]]:
     """Train a one-layer net for an epoch, so that the data's share of the memory is as large as it can be."""
     rows, generator = [], np.random.default_rng(0)
-    script = "import sys, somcaps.training as t; t.fit(sys.argv[1], epochs=1, image_size=48, stages=[[4]], num_types=1)"
+    script = "import sys; from somcaps.training import fit; "
+    script += "fit(sys.argv[1], epochs=1, image_size=48, stages=[[4]], pool=False, num_types=1)"
     with tempfile.TemporaryDirectory() as folder:
         made = 0
         for count in (10_000, 100_000):

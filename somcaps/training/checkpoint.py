@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from somcaps import EMRouting
 from somcaps._checks import check_int
 from somcaps.datasets._catalogue import CATALOGUE, MNIST
 from somcaps.datasets._own.pictures import describe
@@ -151,6 +152,9 @@ def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
             _build(recipe, shape, classes, about) if own is None else CustomClassifier(own, shape, classes)
         )
     check_size(model, recipe, shape)
+    for name, module in model.named_modules() if own is None else ():
+        if isinstance(module, EMRouting):  # somcaps 0.1 had another rule, whose state dict has no version
+            module.tempered = f"{name}.version" in stored["model"]
     if _layout(stored["model"]) != _layout((model if own is None else own).state_dict()):
         if own is not None:
             raise TrainingError(f"{path}: its weights do not have the names and shapes of this model's")

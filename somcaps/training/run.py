@@ -196,11 +196,14 @@ def _finish(run: Run, data: Data, job: Job) -> Classifier:
         f"from {data.source}." + (f" Output: {job.out}" if job.out else "")
     )
     model: nn.Module = run.model.to(job.device)
-    backends = _backends(model.train(), torch.zeros(2, *data.image_shape, device=job.device), job)
-    frozen = recipe.backbone is not None and not recipe.fine_tune
-    if isinstance(model, CapsNet) and frozen and len(run.losses) < recipe.epochs:
-        task = with_features(task, model.backbone, flip=recipe.flip, progress=job.shows_progress)
-        model = CapsNet(nn.Identity(), model.primary, model.head, model.scale)
+    blank = torch.zeros(1, *data.image_shape, device=job.device)
+    if isinstance(model, CapsNet) and recipe.backbone is not None and not recipe.fine_tune:
+        if len(run.losses) < recipe.epochs:
+            task = with_features(task, model.backbone, flip=recipe.flip, progress=job.shows_progress)
+        blank, model = model.backbone(blank), CapsNet(nn.Identity(), model.primary, model.head, model.scale)
+    # The choice of a back end depends on the size of a process's batch.
+    share = max(2, min(recipe.batch_size, len(task.train.labels)) // world()[1])
+    backends = _backends(model.train(), blank.repeat(share, 1, 1, 1), job)
     _train(run, model, task, job)
 
     metrics = on_leader(_scores, run, data) | {
