@@ -15,9 +15,8 @@ from torch.nn import functional as F
 from somcaps._checks import check_number
 from somcaps._extras import need
 from somcaps.training.error import TrainingError
+from somcaps.training.recipe import Coarse, Recipe
 
-# Larger feature maps are averaged down to at most this many rows and columns.
-MAX_GRID = 8
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 # A configuration can name code to fetch and run. A stored one is never allowed to.
 _CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
@@ -37,6 +36,7 @@ class Pretrained(nn.Module):
         super().__init__()
         self.model = getattr(model, "vision_model", model).float().requires_grad_(not frozen)
         self.description, self.frozen = description, frozen
+        self.coarse = Coarse(Recipe.grid)
         for name in ("mean", "std"):
             values = [check_number(name, value) for value in description[name]]
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
@@ -57,8 +57,7 @@ class Pretrained(nn.Module):
         features = self.model(pixel_values=pixels, **self._options).last_hidden_state
         if features.dim() == 3:
             features = self._as_map(features, images.shape[-1])
-        if (window := math.ceil(features.shape[-1] / MAX_GRID)) > 1:
-            features = F.avg_pool2d(features, window, ceil_mode=True)
+        features = self.coarse(features)
         return F.layer_norm(features, features.shape[1:])
 
     def _as_map(self, tokens: Tensor, size: int) -> Tensor:

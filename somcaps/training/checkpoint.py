@@ -135,8 +135,6 @@ def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
     shape = tuple(check_int("image_shape", size) for size in stored["image_shape"])
     if len(shape) != 3 or (recipe.dataset == OWN and shape[1] * shape[2] > MAX_SIDE**2):
         raise ValueError(f"image_shape {shape} is not three sizes, or is over the limit")
-    if stored["preprocessing"] != describe(shape):
-        raise ValueError("its preprocessing is not the one that somcaps has")
     classes, about = tuple(stored["classes"]), stored["backbone"]
     if not all(isinstance(name, str) for name in classes):
         raise TypeError("classes must be names")
@@ -152,6 +150,8 @@ def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
             _build(recipe, shape, classes, about) if own is None else CustomClassifier(own, shape, classes)
         )
     check_size(model, recipe, shape)
+    if stored["preprocessing"] != describe(shape):
+        raise ValueError("its preprocessing is not the one that somcaps has")
     for name, module in model.named_modules() if own is None else ():
         if isinstance(module, EMRouting):  # somcaps 0.1 had another rule, whose state dict has no version
             module.tempered = f"{name}.version" in stored["model"]

@@ -8,6 +8,8 @@ from somcaps.training.recipe import CUSTOM, Recipe
 #: Images are shrunk to about this side, unless a backbone or ``--image-size`` says otherwise.
 SIDE = 48
 MAX_EPOCHS = 200
+# Routing takes time for each child and class, so with many classes the positions are pooled to fewer.
+MAX_VOTES = 2**17
 
 
 def _between(low: float, value: float, high: float) -> float:
@@ -26,10 +28,12 @@ def adapted(recipe: Recipe, count: int, image_shape: tuple[int, ...], num_classe
     side = math.sqrt(image_shape[1] * image_shape[2])
     # From 1 at a thousand images or fewer, to a quarter at 64,000.
     scarcity = _between(0.25, (1000 / count) ** (1 / 3), 1)
+    # The scores of shared-map routing span at most 8 directions for each type.
+    types = 16 if num_classes <= 100 else 32
     settings: dict[str, Any] = {
         "batch_size": int(_between(16, 2 ** round(math.log2(count / 32)), 128)),
-        # The scores of shared-map routing span at most 8 directions for each type.
-        "num_types": 16 if num_classes <= 100 else 32,
+        "num_types": types,
+        "grid": int(_between(1, math.isqrt(MAX_VOTES // (types * num_classes)), Recipe.grid)),
         # A small image has little around its subject to crop.
         "zoom": round(scarcity * (0.4 if side > 32 else 0.25), 2),
         "light": round(0.2 * scarcity, 2),

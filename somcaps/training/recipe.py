@@ -1,9 +1,11 @@
 """Everything that decides the result of a run."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from somcaps import CapsuleLayer, PrimaryCaps, ScoreScale, TiedVotes
 from somcaps._checks import check_choice, check_flag, check_int, check_number
@@ -15,6 +17,18 @@ PRECISIONS = ("float32", "bfloat16")
 #: The ``dataset`` of a run on the user's own images, and the ``model`` of one that trains the user's own.
 OWN, CUSTOM = "own", "custom"
 MIN_SIDE, MAX_SIDE = 8, 2048
+
+
+class Coarse(nn.Module):
+    """Average a feature map down to at most ``grid`` rows and columns."""
+
+    def __init__(self, grid: int) -> None:
+        super().__init__()
+        self.grid = grid
+
+    def forward(self, features: Tensor) -> Tensor:
+        window = [math.ceil(size / self.grid) for size in features.shape[2:]]
+        return features if window == [1, 1] else F.avg_pool2d(features, window, ceil_mode=True)
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,7 @@ class Recipe:
     balance: bool = False
     # For the user's own images. A fine-tuned backbone learns at `backbone_lr_share` of `lr`.
     image_size: int | None = None
+    grid: int = 8
     validation_share: float = 0.2
     label_column: str | None = None
     skip_unreadable: bool = False
@@ -68,7 +83,7 @@ class Recipe:
         }
         for name, allowed in choices.items():
             check_choice(name, getattr(self, name), allowed)
-        for name, minimum in {"seed": 0, "epochs": 1, "batch_size": 2, "shift": 0, "erase": 0}.items():
+        for name, minimum in {"seed": 0, "epochs": 1, "batch_size": 2, "shift": 0, "erase": 0, "grid": 1}.items():
             check_int(name, getattr(self, name), minimum)
         for name in ("weight_decay", "label_smoothing", "warp", "light", "backbone_lr_share"):
             check_number(name, getattr(self, name), 0)
@@ -110,6 +125,7 @@ class Recipe:
                 conv_backbone(image_shape[0], self.stages, pool=self.pool),
                 self.stages[-1][-1],
             )
+            backbone.coarse = Coarse(self.grid)  # a Sequential runs it last
             votes = TiedVotes(8, num_classes, self.dim, num_types=self.num_types)
             head = CapsuleLayer(votes, ROUTERS[self.routing](num_classes, self.dim))
             primary = PrimaryCaps(width, self.num_types, 8, kernel_size=1)

@@ -110,6 +110,16 @@ def test_every_bad_row_is_listed(root):
     )
 
 
+def test_a_table_may_point_outside_its_folder(root, monkeypatch):
+    monkeypatch.chdir(root)
+    Path("lists").mkdir()
+    for name in ("../images/{}".format, lambda file: root / "images" / file):
+        Path("lists/a.csv").write_text(typed(name=name), "utf-8")
+        assert listing("lists/a.csv") == EXPECTED
+    Path("lists/a.csv").rename("a.csv")
+    assert listing(".") == EXPECTED
+
+
 def test_a_name_in_two_folders_is_ambiguous(root):
     (put(root, "images/old/z.png") / "labels.csv").write_text(typed(), "utf-8")
     with pytest.raises(DataError, match=r"'z\.png' could be .*give more of its path"):

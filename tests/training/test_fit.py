@@ -90,6 +90,7 @@ def test_grey_arrays_and_numbered_classes():
 
 def test_a_thousand_classes():
     model = fit(torch.rand(2000, 1, 8, 8), torch.arange(2000) // 2, batch_size=250, num_types=2, **SHORT)
+    assert model.primary_capsules(torch.rand(1, 1, 8, 8)).shape[1] == 2 * 2 * 2
     assert (model.classes[-1], model.metrics["validation_samples"]) == ("999", 1000)
 
 

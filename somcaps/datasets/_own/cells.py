@@ -38,12 +38,13 @@ def _delimited(path: Path, data: bytes) -> Iterator[list[Row]]:
         warnings.warn(DataWarning(f"{path}: is not UTF-8, so it is read as Windows-1252"), stacklevel=2)
         text = data.decode("cp1252", "replace")
     text = text.rstrip("\x1a")
-    for delimiter in [each for each in ",;\t| " if each in text] or ",":
+    for at, delimiter in enumerate([each for each in ",;\t| " if each in text] or ","):
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         try:
             yield [(reader.line_num, row) for row in reader]
         except csv.Error as error:
-            raise DataError(f"{path}: line {reader.line_num}: {error}; is a quote left open?") from None
+            if at == 0:  # a less likely delimiter may well split the text into nonsense
+                raise DataError(f"{path}: line {reader.line_num}: {error}; is a quote left open?") from None
 
 
 def _sheets(path: Path, data: bytes) -> list[list[Row]]:

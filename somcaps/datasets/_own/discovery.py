@@ -14,7 +14,7 @@ from somcaps.datasets._own.npz import read_npz
 from somcaps.datasets._own.packed import IDX_NAME, is_pixel_table, read_idx_set, read_pixel_tables
 from somcaps.datasets._own.pictures import is_image
 from somcaps.datasets._own.tables import Images, NoLabels, read_table, split_of
-from somcaps.datasets._own.types import SPLIT_NAMES, TEST, TRAIN, Collection, Example, some
+from somcaps.datasets._own.types import SPLIT_NAMES, TEST, TRAIN, Collection, Example, clean, some
 from somcaps.datasets._reading import find_file
 from somcaps.datasets._smallnorb import read_smallnorb
 from somcaps.datasets._types import DataError, Dataset, DataWarning
@@ -122,7 +122,7 @@ def _from_tables(root: Path, label_column: str | None) -> Collection | None:
     if len(tables) == len(parts) == 1 and split_of(next(iter(tables))) != TEST:
         parts = {TRAIN: next(iter(parts.values()))}
     listed = {(each.name, each.label) for part in parts.values() for each in part}
-    if by_class and all(label in Path(name).relative_to(root).parts for name, label in listed):
+    if by_class and all(label in map(clean, Path(name).parts) for name, label in listed):
         return Collection(str(root), dict(parts)) if len(parts) > 1 else None
     if by_class:
         raise DataError(

@@ -27,6 +27,8 @@ def entries(folder: str | Path) -> tuple[list[str], list[str]]:
             ]
     except OSError as error:
         raise DataError(f"{folder}: cannot be read ({error.strerror})") from None
+    if any(name == "checkpoint.pt" for name, _, _ in found):  # a run that was put among its own data
+        found = [each for each in found if each[0] != "confusion.png"]
     found.sort()
     return [path for _, path, is_dir in found if is_dir], [path for _, path, is_dir in found if not is_dir]
 

@@ -44,9 +44,14 @@ class Images:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._by_stem: defaultdict[str, list[str]] = defaultdict(list)
+        # By the name without its suffix, then by the folder's: a thousand classes may each have a 1.jpg.
+        self._index: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
         for path in images_under(root):
-            self._by_stem[os.path.splitext(clean(os.path.basename(path)))[0].casefold()].append(path)
+            *_, folder, name = "", *self._parts(path)
+            self._index[os.path.splitext(name)[0].casefold()].setdefault(folder.casefold(), []).append(path)
+
+    def _parts(self, path: str) -> list[str]:
+        return [clean(part) for part in path[len(os.path.join(self.root, "")) :].split(os.sep)]
 
     def find(self, cell: str, split: str | None = None) -> list[str]:
         """Return the images that ``cell`` fits best. More than one means that it is ambiguous."""
@@ -55,17 +60,22 @@ class Images:
             return []
         stem = os.path.splitext(given[-1])[0] if is_image(given[-1]) else given[-1]
         ranked: defaultdict[tuple[bool, ...], list[str]] = defaultdict(list)
-        for path in self._by_stem.get(stem.casefold(), ()):
-            parts = [clean(part) for part in Path(path).relative_to(self.root).parts]
+        folders = self._index.get(stem.casefold(), {})
+        wanted = ("", given[-2].casefold()) if len(given) > 1 else folders
+        for path in (path for folder in wanted for path in folders.get(folder, ())):
+            parts = self._parts(path)
             parts[-1] = parts[-1] if is_image(given[-1]) else os.path.splitext(parts[-1])[0]
             # The shorter path must be the end of the longer, which may come from another machine.
             pairs = list(zip(reversed(parts), reversed(given), strict=False))
             if all(ours.casefold() == theirs.casefold() for ours, theirs in pairs):
                 own_split = split is not None and any(SPLIT_NAMES.get(p.lower()) == split for p in parts[:-1])
                 ranked[parts == given, own_split, all(a == b for a, b in pairs)].append(path)
-        elsewhere = os.path.join(self.root, cell.replace("\\", "/"))
-        if (os.path.isabs(cell) or ".." in given) and is_image(cell) and os.path.isfile(elsewhere):
-            return [os.path.normpath(elsewhere)]
+        if (os.path.isabs(cell) or ".." in given) and is_image(cell):
+            elsewhere = os.path.join(self.root, cell.replace("\\", "/"))
+            # Where that is one of our own images, it keeps the spelling that the others have.
+            ours = [path for paths in ranked.values() for path in paths]
+            if os.path.isfile(elsewhere):
+                return [next((path for path in ours if os.path.samefile(path, elsewhere)), elsewhere)]
         return ranked[max(ranked)] if ranked else []
 
 
