@@ -73,7 +73,8 @@ def save_run(run: Run, folder: Path) -> None:
     """Write the checkpoint: CPU tensors and plain values only."""
     model, weights = run.model, _weights(run.model)
     # The loss shows a bad step only at the next one, by when this would have replaced a good checkpoint.
-    if not all(tensor.isfinite().all() for tensor in weights.values()):
+    checked = model.parameters() if run.recipe.model == CUSTOM else weights.values()  # a mask may hold -inf
+    if not all(tensor.isfinite().all() for tensor in checked):
         raise TrainingError(f"the weights are not finite after epoch {len(run.losses)}; try a lower --lr")
     state = {
         at: {key: value.cpu() for key, value in each.items()} for at, each in run.optimizer_state.items()

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 import somcaps
 from somcaps import SOMRouting
 from somcaps.datasets import SampleWarning
+from somcaps.datasets._own.discovery import discover
 from somcaps.models import CapsNet
 from somcaps.training import backbone, checkpoint, folders, nets
 from somcaps.training.checkpoint import Run
@@ -41,8 +42,8 @@ from somcaps.training.processes import (
 from somcaps.training.recipe import OWN, Recipe
 from somcaps.training.task import Task
 
-# A checkpoint with a pretrained backbone can take longer to write than an epoch takes to train.
-BACKBONE_SAVE_SECONDS = 30
+# The checkpoint of a large model can take longer to write than an epoch takes, so it is written less often.
+LARGE_PARAMETERS, LARGE_SAVE_SECONDS = 5_000_000, 30
 
 
 @dataclass(frozen=True)
@@ -108,11 +109,13 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
         if job.out and not overwrite:
             on_leader(_check_free, job.out)
         reseed(recipe.seed, 0)
-        base, shape = None, None
+        source, base, shape = job.source, None, None
         if recipe.backbone is not None:
+            if isinstance(source, str):  # a wrong path should not cost a download
+                source = on_each(discover, source, recipe.label_column)
             base, side = on_each(backbone.download, recipe.backbone, recipe.image_size, not recipe.fine_tune)
             shape = 3, side, side
-        data, fingerprints = _load(recipe, job.source, job, shape)
+        data, fingerprints = _load(recipe, source, job, shape)
         if recipe.dataset == OWN:
             chosen = adapted(recipe, len(data.task.train.labels), data.image_shape, len(data.classes))
             if chosen.get("muon") and all(on_all(fast_at_bfloat16, job.device)):
@@ -272,6 +275,7 @@ def _train(run: Run, model: nn.Module, task: Task, job: Job) -> None:
         model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=recipe.borrows_weights)
 
     steps, done = steps_per_epoch(task, recipe), len(run.losses)
+    large = sum(p.numel() for p in run.model.parameters()) > LARGE_PARAMETERS
     saved = time.monotonic()
     total = recipe.epochs * steps
     with tqdm(
@@ -287,10 +291,9 @@ def _train(run: Run, model: nn.Module, task: Task, job: Job) -> None:
             run.losses.append(summed / steps)
             run.seconds += time.perf_counter() - began
             run.optimizer_state = optimizer.state_dict()["state"]
-            due = recipe.backbone is None or epoch + 1 == recipe.epochs
-            if job.out and (
-                due or on_leader(lambda at: time.monotonic() - at >= BACKBONE_SAVE_SECONDS, saved)
-            ):
+            # The leader's clock decides for all.
+            waits = large and on_leader(float, time.monotonic() - saved) < LARGE_SAVE_SECONDS
+            if job.out and (not waits or epoch + 1 == recipe.epochs):
                 on_leader(checkpoint.save_run, run, job.out)
                 saved = time.monotonic()
     for module in maps:

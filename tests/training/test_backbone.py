@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from somcaps.training import backbone, load_model, run
+from somcaps.training import backbone, load_model
 from tests.training.support import (
     assert_refused,
     assert_same_run,
@@ -47,9 +47,8 @@ def test_features_are_the_model_s_own_under_its_own_normalisation(hub, kind, ski
     ("kind", "more"), [("resnet", ()), ("resnet", ("--fine-tune",)), ("vit", ("--fine-tune",))]
 )
 def test_a_run_resumes_and_predicts_without_the_backbone_s_folder(
-    hub, photos, tmp_path, monkeypatch, kind, more
+    hub, photos, tmp_path, kind, more
 ):
-    monkeypatch.setattr(run, "BACKBONE_SAVE_SECONDS", 0)
     folder = shutil.copytree(hub[kind], tmp_path / "model")
     given = (photos, "--backbone", folder, "--epochs", 2, "--image-size", 20, "--device", "cpu", *more)
     succeed(*given, "--out", tmp_path / "a")

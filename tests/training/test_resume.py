@@ -145,6 +145,16 @@ def test_a_second_run_is_kept_out_of_a_live_run_s_folder(data, unbroken, tmp_pat
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.parametrize(("seconds", "expected"), [(0, [0, 1, 2, 3]), (10**6, [0, 3])])
+def test_a_large_model_is_saved_by_the_clock_and_at_the_end(data, tmp_path, monkeypatch, seconds, expected):
+    epochs = []
+    monkeypatch.setattr(run, "LARGE_PARAMETERS", 1)
+    monkeypatch.setattr(run, "LARGE_SAVE_SECONDS", seconds)
+    monkeypatch.setattr(run.checkpoint, "save_run", lambda stored, _: epochs.append(len(stored.losses)))
+    succeed(*flags(data, tmp_path))
+    assert epochs == expected
+
+
 def test_the_data_is_found_from_another_folder_and_may_move(unbroken, tmp_path, monkeypatch):
     out, resume = tmp_path / "out", ("--resume", "--out", tmp_path / "out", "--device", "cpu")
     monkeypatch.chdir(tmp_path)

@@ -57,10 +57,7 @@ def main(folder, data, rank):
     for name, more in own_scenarios().items():
         given = ("photos", "--epochs", 2, "--batch-size", 6, "--device", "cpu", *more)
         results[name] = train(*given, "--out", name)
-        with (
-            mock.patch.object(run, "train_epoch", first_epoch_only),
-            mock.patch.object(run, "BACKBONE_SAVE_SECONDS", 0),
-        ):
+        with mock.patch.object(run, "train_epoch", first_epoch_only):
             train(*given, "--out", f"{name}-stopped")
         results[f"{name}-stopped"] = train("--resume", "--device", "cpu", "--out", f"{name}-stopped")
     results["unreadable"] = train("broken", "--out", "unreadable")
