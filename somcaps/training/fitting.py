@@ -104,13 +104,11 @@ def _source(
     others = {name: value for name, value in others.items() if value is not None}
     if inputs.is_path(data) and labels is None and classes is None and not others:
         return os.fspath(data)  # so that the run can find it again
-    own = getattr(data, "classes", None)  # as torchvision's data sets have
-    if classes is None and isinstance(own, (list, tuple)) and all(isinstance(name, str) for name in own):
-        classes = tuple(as_label("data.classes", name, None) for name in own)
     found = inputs.labelled("data", data, labels, classes, label_column)
     parts = dict(found.parts)
     for name, value in others.items():
-        extra = inputs.labelled(f"{name}_data", value, None, classes, label_column)
+        names = classes or inputs.own_classes(value) or found.classes
+        extra = inputs.labelled(f"{name}_data", value, None, names, label_column)
         if name in parts:
             raise DataError(f"{found.source}: has a {name} split of its own, so leave {name}_data out")
         if len(extra.parts) > 1 and name not in extra.parts:

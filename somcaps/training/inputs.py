@@ -13,12 +13,20 @@ from somcaps.datasets._own.arrays import as_picture, from_memory, runs_to_255
 from somcaps.datasets._own.discovery import discover, from_dataset
 from somcaps.datasets._own.folders import images_under
 from somcaps.datasets._own.pictures import is_image
-from somcaps.datasets._own.types import TRAIN, Collection, Example
+from somcaps.datasets._own.types import TRAIN, Collection, Example, clean
 
 
 def is_path(value: Any) -> bool:
     """Return whether ``value`` names a file or folder."""
     return isinstance(value, (str, os.PathLike))
+
+
+def own_classes(data: Any) -> tuple[str, ...] | None:
+    """Return the names that a data set gives its integer labels, as torchvision's do."""
+    names = getattr(data, "classes", None)
+    if isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names):
+        return tuple(map(clean, names))
+    return None
 
 
 def labelled(
@@ -29,8 +37,11 @@ def labelled(
         if labels is not None:
             raise TypeError(f"labels must be left out, since {name} has its own")
         return from_dataset(data) if isinstance(data, Dataset) else discover(data, label_column)
+    classes = own_classes(data) if classes is None else classes
     examples, numbered = from_memory(name, data, labels, classes)
-    return Collection(name, {TRAIN: examples}, None if classes is None else tuple(classes), numbered)
+    return Collection(
+        name, {TRAIN: examples}, None if classes is None else tuple(classes), numbered and not classes
+    )
 
 
 def _files(given: str) -> list[str]:

@@ -83,7 +83,14 @@ class Recipe:
         }
         for name, allowed in choices.items():
             check_choice(name, getattr(self, name), allowed)
-        for name, minimum in {"seed": 0, "epochs": 1, "batch_size": 2, "shift": 0, "erase": 0, "grid": 1}.items():
+        for name, minimum in {
+            "seed": 0,
+            "epochs": 1,
+            "batch_size": 2,
+            "shift": 0,
+            "erase": 0,
+            "grid": 1,
+        }.items():
             check_int(name, getattr(self, name), minimum)
         for name in ("weight_decay", "label_smoothing", "warp", "light", "backbone_lr_share"):
             check_number(name, getattr(self, name), 0)

@@ -46,9 +46,7 @@ def test_features_are_the_model_s_own_under_its_own_normalisation(hub, kind, ski
 @pytest.mark.parametrize(
     ("kind", "more"), [("resnet", ()), ("resnet", ("--fine-tune",)), ("vit", ("--fine-tune",))]
 )
-def test_a_run_resumes_and_predicts_without_the_backbone_s_folder(
-    hub, photos, tmp_path, kind, more
-):
+def test_a_run_resumes_and_predicts_without_the_backbone_s_folder(hub, photos, tmp_path, kind, more):
     folder = shutil.copytree(hub[kind], tmp_path / "model")
     given = (photos, "--backbone", folder, "--epochs", 2, "--image-size", 20, "--device", "cpu", *more)
     succeed(*given, "--out", tmp_path / "a")

@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from somcaps import cli
-from somcaps.training import drawing, exporting, load_model
+from somcaps.training import TrainingError, drawing, load_model
+from somcaps.training.classifier import CustomClassifier
 from somcaps.training.evaluation import tally
 from somcaps.training.text import inert, quoted
 from tests.datasets.pictures import colours, picture
@@ -158,20 +159,19 @@ def test_the_onnx_file_serves_by_itself(trained, new, tmp_path, runtime):
     assert b"classifiers.py" not in (tmp_path / "a/model.onnx").read_bytes()
 
 
-def test_a_file_that_fails_the_check_is_not_put_in_place(trained, tmp_path, runtime, monkeypatch):
-    convert, out = exporting._convert, tmp_path / "model.onnx"
+def test_a_file_that_fails_the_check_is_not_put_in_place(tmp_path, runtime):
+    class OtherWhenExported(torch.nn.Flatten):
+        def forward(self, images):
+            return super().forward(images) + 0.1 * torch.compiler.is_exporting()
 
-    def of_another_model(served, shape):
-        proto = convert(served, shape)
-        served.model.scale.weight.data *= 1.1
-        return proto
-
-    out.write_bytes(b"the last good one")
-    monkeypatch.setattr(exporting, "_convert", of_another_model)
-    assert_refused(
-        command("export", trained[0], "--out", out), "onnxruntime's scores differ", "nothing was written"
+    model = CustomClassifier(
+        torch.nn.Sequential(OtherWhenExported(), torch.nn.Linear(4, 2)), (1, 2, 2), ("a", "b")
     )
-    assert out.read_bytes() == b"the last good one"
+    torch.nn.init.ones_(model.model[1].weight)
+    (tmp_path / "model.onnx").write_bytes(b"the last good one")
+    with pytest.raises(TrainingError, match=r"differ from the model's by 0\.4, so nothing was written"):
+        model.export(tmp_path / "model.onnx")
+    assert contents(tmp_path) == {"model.onnx": b"the last good one"}
 
 
 def test_export_names_the_package_to_install(trained, tmp_path, monkeypatch):

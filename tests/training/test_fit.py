@@ -79,6 +79,14 @@ def test_it_leaves_no_trace_and_the_result_takes_images_in_any_form(tmp_path, mo
     assert model.evaluate(IMAGES, LABELS).accuracy == 1
 
 
+def test_each_data_set_s_own_class_names_are_followed():
+    forward, backward = TensorDataset(IMAGES, LABELS), TensorDataset(IMAGES.flip(3), 2 - LABELS)
+    forward.classes, backward.classes = ["r", "g", "b"], ["b", "g", "r"]
+    model = fit(forward, validation_data=backward, **SHORT | {"epochs": 10})
+    assert model.classes == ("r", "g", "b")
+    assert model.metrics["validation_accuracy"] == model.evaluate(backward).accuracy == 1
+
+
 def test_grey_arrays_and_numbered_classes():
     model = fit(IMAGES[:, 0], torch.tensor([10, 2, 7])[LABELS], **SHORT)
     assert (model.classes, model.image_shape) == (("2", "7", "10"), (1, 8, 10))

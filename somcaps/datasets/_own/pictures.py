@@ -84,6 +84,10 @@ def upright(picture: Any) -> Image.Image | Pixels:
         raise Unreadable(getattr(error, "strerror", None) or f"damaged ({error})") from None
 
 
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)  # which would copy it
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:  # known from the header, before anything is unpacked
         raise Unreadable(f"{image.width:,} x {image.height:,} is over the limit of {MAX_PIXELS:,} pixels")
@@ -101,7 +105,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
         image = transform.apply(image)
-    image = image.convert("RGB")
+    image = _in_mode(image, "RGB")
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
 
 
@@ -143,5 +147,5 @@ def fitted(picture: Any, shape: tuple[int, ...]) -> Pixels:
         image = Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))
     if channels not in (1, 3):
         raise Unreadable(f"is a picture, where an array of {channels} channels is needed")
-    image = image.convert("L" if channels == 1 else "RGB").resize(size, Image.Resampling.BICUBIC)
+    image = _in_mode(image, "L" if channels == 1 else "RGB").resize(size, Image.Resampling.BICUBIC)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
