@@ -48,6 +48,8 @@ def add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _on_held_out(run: Run, source: str | None) -> Evaluation:
+    if source and Path(source).is_relative_to(Path.cwd()):  # for shorter names in the report
+        source = str(Path(source).relative_to(Path.cwd()))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # training gave them

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from somcaps.datasets._own.rows import Rows
 from somcaps.training.loop import as_input, device_of

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from somcaps.datasets._own.pictures import Pixels, Unreadable, fitted, quiet_pillow, upright
 from somcaps.datasets._own.rows import Rows
