@@ -1,6 +1,7 @@
 """Measure `somcaps train PATH`, and put the figures in docs/your-images.md.
 
-    python -m benchmarks.own_images commands FLOWERS    # two whole commands; run it on an idle machine
+    python -m benchmarks.own_images scratch FLOWERS     # a whole command; run it on an idle machine
+    python -m benchmarks.own_images pretrained FLOWERS  # likewise, with a backbone
     python -m benchmarks.own_images heads FLOWERS       # the capsule head beside linear probes
     python -m benchmarks.own_images memory              # peak memory at 10,000 and 100,000 images
 
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,18 +55,13 @@ def _run(*arguments: str) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def commands(flowers: str) -> list[dict[str, Any]]:
-    """Time the command from its start to its end, with the backbone already downloaded."""
-    rows = []
-    for flags in ([], ["--backbone", BACKBONE]):
-        with tempfile.TemporaryDirectory() as out:
-            seconds, _ = _run("-m", "somcaps", "train", flowers, *flags, "--out", out)
-            metrics = json.loads(Path(out, "metrics.json").read_text())
-        kept = ("validation_accuracy", "validation_samples", "parameters", "image_shape", "threads", "recipe")
-        rows.append(
-            {"flags": " ".join(flags), "seconds": round(seconds)} | {key: metrics[key] for key in kept}
-        )
-    return rows
+def command(flowers: str, *flags: str) -> dict[str, Any]:
+    """Time the command from its start to its end, with any backbone already downloaded."""
+    with tempfile.TemporaryDirectory() as out:
+        seconds, _ = _run("-m", "somcaps", "train", flowers, *flags, "--out", out)
+        metrics = json.loads(Path(out, "metrics.json").read_text())
+    kept = ("validation_accuracy", "validation_samples", "parameters", "image_shape", "threads", "recipe")
+    return {"flags": " ".join(flags), "seconds": round(seconds)} | {key: metrics[key] for key in kept}
 
 
 class Probe(nn.Linear):
@@ -142,7 +139,7 @@ def memory() -> list[dict[str, Any]]:
 
 def report(results: dict[str, Any]) -> None:
     """Write the tables of whatever has been measured."""
-    if "commands" in results:
+    if timed := [results[name] for name in ("scratch", "pretrained") if name in results]:
         rows = [
             [
                 f"`{' '.join(['somcaps train flowers', *each['flags'].split()])}`",
@@ -152,7 +149,7 @@ def report(results: dict[str, Any]) -> None:
                 str(each["seconds"]),
                 f"**{100 * each['validation_accuracy']:.1f}**",
             ]
-            for each in results["commands"]
+            for each in timed
         ]
         header = ["command", "image size", "trained parameters", "epochs", "seconds", "accuracy %"]
         replace_block(PAGE, "commands", table(header, rows))
@@ -175,14 +172,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=("commands", "heads", "memory"))
+    parser.add_argument("what", choices=("scratch", "pretrained", "heads", "memory"))
     parser.add_argument("flowers", nargs="?")
     args = parser.parse_args()
     if args.what != "memory" and args.flowers is None:
         parser.error(f"{args.what} needs the folder of the flowers")
-    found = (
-        memory() if args.what == "memory" else {"commands": commands, "heads": heads}[args.what](args.flowers)
-    )
+    measures: dict[str, Callable[[], Any]] = {
+        "scratch": lambda: command(args.flowers),
+        "pretrained": lambda: command(args.flowers, "--backbone", BACKBONE),
+        "heads": lambda: heads(args.flowers),
+        "memory": memory,
+    }
+    found = measures[args.what]()
     results = json.loads(RAW.read_text()) if RAW.exists() else {}
     about = machine(torch.device("cpu"))
     save(

@@ -49,7 +49,7 @@ def adapted(recipe: Recipe, count: int, image_shape: tuple[int, ...], num_classe
     elif recipe.model == CUSTOM:
         views = 1000
     else:
-        views = 1400
+        views = 1100
         settings |= {"stages": _stages(side, count), "pool": True, "muon": True, "lr": 6e-3}
     # The images seen grow as the root of their number: few images are seen often, and many a few times.
     return settings | {"epochs": int(_between(3, round(views / math.sqrt(count)), MAX_EPOCHS))}

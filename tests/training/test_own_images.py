@@ -169,7 +169,7 @@ def test_every_router_trains_and_shows_its_regions(photos, routing):
 
 def test_few_images_get_many_epochs_and_more_distortion_and_the_head_does_not_grow():
     few, many = (adapted(Recipe(dataset=OWN), count, (3, 48, 48), 5) for count in (200, 60_000))
-    assert few["epochs"] * (200 // few["batch_size"]) > 1000
+    assert few["epochs"] * (200 // few["batch_size"]) > 900
     assert few["epochs"] > 10 * many["epochs"]
     assert (few["batch_size"], many["batch_size"]) == (16, 128)
     assert few["zoom"] > many["zoom"] > 0
