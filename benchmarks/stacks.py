@@ -34,11 +34,12 @@ STACKS: dict[str, Callable[[nn.Module], list[nn.Module]]] = {
     "norm": lambda layer: [layer, CapsuleNorm()],
     "residual": lambda layer: [ResidualCapsules(layer)],
 }
-STEPS = {"dense": 300, "conv": 150}
+STEPS = {"dense": 300, "conv": 150, "conv-long": 300}
 #: The columns of each table, and how many seeds each takes.
 COLUMNS = {
     "dense": {"head alone": 3, "residual": 3, "norm": 1, "plain": 1},
     "conv": {"head alone": 1, "residual": 1},
+    "conv-long": {"head alone": 1, "residual": 1},
 }
 
 
@@ -75,7 +76,8 @@ def report(results: dict[str, list[float]]) -> None:
         rows = []
         for router in ROUTERS:
             found = [results.get(f"{kind}, {router}, {stack}") for stack in stacks]
-            rows.append([router, *map(cell, found)])
+            if any(found):
+                rows.append([router, *map(cell, found)])
         replace_block(ROOT / "docs" / "stacks.md", kind, table(["router", *stacks], rows))
 
 
