@@ -1,5 +1,6 @@
 """Users' points as they come: tensors, arrays or lists; one scene, a batch, or scenes of different sizes."""
 
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from somcaps._checks import check_mask
 
 # A point this many times farther out than the rest is as good as infinitely far, and its square is finite.
 FARTHEST = 1e100
+# With fewer distinct coordinates than this, a lattice may be the objects' own, and not one of pixels.
+_FEWEST_GAPS = 24
 
 
 class Scenes(NamedTuple):
@@ -40,6 +43,11 @@ def read_scenes(points: Any, mask: Any, features: Any = None, num_features: int 
     present = np.ones(shape, bool) if lengths is None else np.arange(shape[1]) < np.array(lengths)[:, None]
     if mask is not None:
         given = _like_points("mask", mask, 1, lengths)
+        if given.dtype != bool:
+            raise TypeError(
+                f"mask must be a bool for each point (True = present), got {given.dtype}; "
+                "options such as radius= go by keyword"
+            )
         check_mask(torch.from_numpy(given), shape)
         present = present & given
     xy = _observed("points", xy, present)
@@ -60,7 +68,33 @@ def read_scenes(points: Any, mask: Any, features: Any = None, num_features: int 
     grain = rounding * np.abs(xy.astype(np.float64)).max(-1) * (xy.dtype.kind == "f")
     whole = (xy == xy.round()).all((1, 2))[:, None]
     grain = np.minimum(np.maximum(grain, whole), FARTHEST * np.minimum(scale, 1e200)) / scale
+    for row in np.flatnonzero(present.sum(1) >= _FEWEST_GAPS):
+        noise = 2 * rounding * float(np.abs(xy[row].astype(np.float64)).max()) / scale[row, 0]
+        step = _lattice_step(offsets[row, present[row]], noise * (xy.dtype.kind == "f"))
+        grain[row] = np.maximum(grain[row], step)
     return Scenes(offsets, present, grain, origin, scale, features, dtype, device, single)
+
+
+def _lattice_step(points: np.ndarray, noise: float) -> float:
+    """Return the pixel size of points that were rounded and then shifted or rescaled, or else 0.
+
+    It is the greatest common divisor, by Euclid's rule, of the gaps between coordinates known to ``noise``.
+    """
+    gaps = np.concatenate([np.diff(np.sort(points.real)), np.diff(np.sort(points.imag))])
+    gaps = gaps[gaps > noise]
+    if len(gaps) < _FEWEST_GAPS:
+        return 0.0
+    step = gaps.min()
+    for _ in range(8):
+        if step <= 100 * noise:
+            break
+        times = (gaps / step).round()
+        rests = np.abs(gaps - times * step)
+        rests = rests[rests > np.minimum(2 * noise * (1 + times), step / 4)]
+        if len(rests) == 0:
+            return float(step)
+        step = rests.min()
+    return 0.0
 
 
 def _is_float_tensor(value: Any) -> bool:
@@ -151,7 +185,11 @@ def read_array(name: str, value: Any) -> np.ndarray:
         raise TypeError(f"{name} must be an array of numbers with rows of one length: {error}") from error
     kind = array.dtype.kind
     if kind not in "biufc":
-        raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__} of {array.dtype}")
+        odd = next((at for at, entry in np.ndenumerate(array) if not isinstance(entry, Number)), None)
+        where = f", with {array[odd]!r} at {name}{list(odd)}" if odd else ""
+        raise TypeError(
+            f"{name} must be an array of numbers, got {type(value).__name__} of {array.dtype}{where}"
+        )
     if kind in "iu" and array.max(initial=0) < 2**63:
         return array.astype(np.int64)
     if kind in "uf":

@@ -27,7 +27,7 @@ def to_complex(xy: Tensor) -> Tensor:
 
 def check_tensors(name: str, values: Any, shape: Sequence[int | str]) -> list[Tensor]:
     """Return one finite floating-point tensor of this shape for each object, given tensors or lists."""
-    if isinstance(values, str) or not hasattr(values, "__len__"):
+    if isinstance(values, (str, dict)) or not hasattr(values, "__len__"):
         raise TypeError(f"{name} must be a list with one entry for each object, got {type(values).__name__}")
     if len(values) == 0:
         raise ValueError(f"{name} must hold at least one object, got none")

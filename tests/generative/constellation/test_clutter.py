@@ -115,6 +115,13 @@ def test_whole_pixels_fit_exactly_by_chance_and_that_is_no_surprise(rng):
     assert not result.presence.any()
 
 
+@pytest.mark.parametrize(("factor", "shift"), [(1 / 512, 0), (1, 0.5), (0.65, 3.1), (4, 0)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_pixels_in_other_units_are_no_surprise_either(rng, factor, shift, dtype):
+    points = (rng.integers(512, size=(3, 200, 2)) * factor + shift).astype(dtype)
+    assert not ConstellationModel([HOUSE], copies=None).infer(points, false_alarm=0.01).presence.any()
+
+
 def test_errors_are_the_distances_from_points_to_parts(rng):
     points = BOTH + rng.normal(0, 0.5, BOTH.shape)
     for options in GUIDED:
