@@ -40,7 +40,7 @@ def _multi_hot(target: Tensor, shape: Sequence[int]) -> Tensor:
             raise
         raise ValueError(
             f"target must hold labels from 0 to {shape[-1] - 1}, "
-            f"got {int(target.min())} to {int(target.max())}"
+            f"got {int(target.min())} to {int(target.max())}; ignore_index= leaves a label out"
         ) from None
 
 

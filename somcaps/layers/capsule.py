@@ -48,6 +48,13 @@ def _reads_children(module: nn.Module) -> bool:
     return bool(owners) and type(module).forward is getattr(owners[0], "forward", None)
 
 
+def weights_for(routing: nn.Module, x: Tensor | Routed, weights: Tensor | None) -> Tensor | None:
+    """Return ``weights``. Poses carry no activation, so a router of poses takes a `Routed`'s scores."""
+    if weights is None and isinstance(x, Routed) and getattr(routing, "poses", False) is True:
+        return x.scores
+    return weights
+
+
 def _per_child(name: str, value: Tensor, children: Tensor) -> Tensor:
     """Return one value for each child as ``(B, I)``. A grid's may also be one for each position."""
     shape = children.shape[:-1]
@@ -56,6 +63,8 @@ def _per_child(name: str, value: Tensor, children: Tensor) -> Tensor:
             value = value.unsqueeze(-1).expand(shape)
         if value.dim() > 2:
             return check_shape(name, value, shape).flatten(1)
+        hint = f"; or {tuple(shape[:-1])} by position, as a convolution's output_mask gives it"
+        return check_shape(name, value, (shape[0], math.prod(shape[1:])), hint)
     return check_shape(name, value, (shape[0], math.prod(shape[1:])))
 
 
@@ -216,7 +225,7 @@ class CapsuleLayer(Configured):
         backend: str | None,
     ) -> tuple[Tensor | Votes, dict[str, Tensor]]:
         """Return the votes, formed unless a ``backend`` is given, and the router's keywords for them."""
-        children, keywords = capsules_of(x), {}
+        children, keywords, weights = capsules_of(x), {}, weights_for(self.routing, x, weights)
         grid = isinstance(children, Tensor) and children.dim() > 3 and _reads_children(self.votes)
         if not grid and (mask is not None or weights is not None):
             check_floats("children", children, ("batch", "children", "dim"))

@@ -19,7 +19,7 @@ from somcaps._checks import (
 from somcaps._options import Configured, Option
 from somcaps.layers import _grids
 from somcaps.layers._grids import AXES, Pair, Size, Taps, check_sizes, cut, output_grid
-from somcaps.layers.capsule import CapsuleLayer
+from somcaps.layers.capsule import CapsuleLayer, weights_for
 from somcaps.layers.tied import MatrixVotes, TiedVotes
 from somcaps.layers.voting import ReducedVotes, SharedVotes
 from somcaps.ops.dispatch import REQUESTS, Backend
@@ -134,7 +134,7 @@ class CapsuleConvNd(Configured):
     def forward(
         self, children: Tensor | Routed, mask: Tensor | None = None, *, weights: Tensor | None = None
     ) -> Routed:
-        children = self._read(children)
+        children, weights = self._read(children), weights_for(self.window.routing, children, weights)
         marks, taps = self._marks(children, mask, weights), self._taps(children.shape[1:-2])
         return route_windows(self.window, self._cut, children, marks, taps)
 
@@ -142,13 +142,16 @@ class CapsuleConvNd(Configured):
         self, children: Tensor | Routed, mask: Tensor | None = None, *, weights: Tensor | None = None
     ) -> Tensor:
         """Return `Router.assignments` for each window, ``(B, *output grid, votes of a window, J)``."""
-        children = self._read(children)
+        children, weights = self._read(children), weights_for(self.window.routing, children, weights)
         marks, taps = self._marks(children, mask, weights), self._taps(children.shape[1:-2])
         found = _on_windows(self.window.assignments, self._cut, children, marks, taps)
         return _join(found, children.shape[0], taps)
 
     def output_mask(self, mask: Tensor) -> Tensor:
         """Return the next layer's mask, in the form of this one: True where a window has a child present."""
+        return self._output_mask(mask, self._taps)
+
+    def _output_mask(self, mask: Tensor, find_taps: Callable[[Sequence[int]], list[Taps]]) -> Tensor:
         by_position = isinstance(mask, Tensor) and mask.dim() == self._axes + 1
         shape: tuple[int | str, ...] = (
             "batch",
@@ -156,7 +159,7 @@ class CapsuleConvNd(Configured):
             *([] if by_position else [self.num_types]),
         )
         check_mask(mask, check_shape("mask", mask, shape).shape)
-        taps = self._taps(mask.shape[1 : 1 + self._axes])
+        taps = find_taps(mask.shape[1 : 1 + self._axes])
         occupied = (mask if by_position else mask.any(-1))[..., None, None]
         present = _join(self._cut(occupied, taps).any(1), mask.shape[0], taps)
         parents = self.window.routing.num_parents

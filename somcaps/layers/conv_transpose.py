@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from somcaps._options import Option
 from somcaps.layers._grids import Pair, Taps, check_sizes, cut, describe
-from somcaps.layers.capsule import CapsuleLayer, is_plain
+from somcaps.layers.capsule import CapsuleLayer, is_plain, weights_for
 from somcaps.layers.conv import CapsuleConvNd, VoteKind, geometry, route_windows
 from somcaps.layers.voting import VoteLayer, checked_weight
 from somcaps.ops.dispatch import Backend
@@ -89,7 +89,7 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
         weights: Tensor | None = None,
         output_size: Sequence[int] | None = None,
     ) -> Routed:
-        children = self._read(children)
+        children, weights = self._read(children), weights_for(self.window.routing, children, weights)
         marks, taps = self._marks(children, mask, weights), self._taps(children.shape[1:-2], output_size)
         phases = self._phases(taps) if weights is None and self._may_skip() else None
         if phases is None:
@@ -101,6 +101,10 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
             window = partial(self._route_places, weight[:, :, rows, columns].flatten(2, 4).contiguous())
             found.append(route_windows(window, cut, children, marks, [down, across]))
         return Routed(*[self._weave(parts, taps) for parts in zip(*found, strict=True)])
+
+    def output_mask(self, mask: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """Return the next layer's mask, for the ``output_size`` that `forward` was given."""
+        return self._output_mask(mask, partial(self._taps, output_size=output_size))
 
     def _choices(self) -> list[int]:
         """Return how many sizes of output each axis can have."""

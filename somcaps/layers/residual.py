@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from somcaps._checks import check_floats, check_mask, check_number
+from somcaps._checks import check_floats, check_mask, check_number, check_shape
 from somcaps._options import Configured, Option
 from somcaps._precision import autocasting, widen
 from somcaps.functional import length, normalize
@@ -82,7 +82,8 @@ class ResidualCapsules(Configured):
         share: The learnt share, a scalar.
 
     Shape:
-        - children, mask: As in `CapsuleNorm`. An absent capsule stays absent, as zeros.
+        - children, mask: As in `CapsuleNorm`. An absent capsule, or one whose ``weights`` entry is 0,
+          stays absent, as zeros. Other weights act in ``layer`` alone.
         - output: `Routed` capsules in the shape of the children, and their lengths as scores.
 
     Examples:
@@ -130,6 +131,11 @@ class ResidualCapsules(Configured):
 
     def forward(self, children: Tensor | Routed, mask: Tensor | None = None, **keywords: Any) -> Routed:
         given, present = _read(children, mask)
+        if isinstance(weights := keywords.get("weights"), Tensor):
+            by_position = given.dim() > 3 and weights.dim() == given.dim() - 2
+            check_shape("weights", weights, given.shape[: -2 if by_position else -1])
+            given, counted = _read(given, weights != 0)
+            present = counted if present is None or counted is None else present & counted
         kept = _normalized(given, present)
         dtype = kept.dtype if autocasting(given.device) else given.dtype
         keywords = keywords if mask is None else {"mask": mask, **keywords}

@@ -273,3 +273,31 @@ GRID, UP = torch.zeros(1, 4, 5, 2, 3), functools.partial(build, CapsuleConvTrans
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_transposed_layers_mask_follows_output_size():
+    layer = somcaps.CapsuleConvTranspose2d(2, 3, somcaps.SumRouting(2, 3), 3, stride=2, padding=1)
+    x, mask = torch.randn(2, 4, 5, 2, 3), torch.rand(2, 4, 5) < 0.3
+    scores = layer(x, mask, output_size=(8, 9)).scores
+    assert torch.equal(layer.output_mask(mask, (8, 9)), scores.sum(-1) > 0)
+
+
+def test_a_residual_block_takes_the_weight_zero_as_absent():
+    block = somcaps.ResidualCapsules(somcaps.CapsuleConv1d(3, 5, somcaps.DynamicRouting(3, 5), 3, padding=1))
+    x, weights = torch.randn(1, 9, 3, 5), (torch.arange(9) < 5).float()[None]
+    x[:, 5:] = torch.nan
+    capsules = block(x, weights=weights).capsules
+    assert_close(capsules[:, :5], block(x[:, :5]).capsules)
+    assert not capsules[:, 5:].any()
+
+
+def test_a_router_of_poses_takes_the_last_layers_scores_as_activations():
+    def em():
+        return somcaps.EMRouting(3, 4, poses=True)
+
+    poses, activations = torch.randn(2, 4, 4, 2, 4), torch.rand(2, 4, 4, 2)
+    head = somcaps.CapsuleLayer(somcaps.MatrixVotes(2, 3, 2), em())
+    for layer in (head, somcaps.CapsuleConv2d(2, 4, em(), 3), somcaps.CapsuleConvTranspose2d(2, 4, em(), 3)):
+        found = layer(somcaps.Routed(activations, poses))
+        assert_close(found, layer(poses, weights=activations))
+        assert not torch.allclose(found.capsules, layer(poses).capsules)
