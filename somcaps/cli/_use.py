@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from somcaps.cli import _flags
@@ -83,6 +84,11 @@ def evaluate(args: argparse.Namespace) -> None:
         if same and result.split is None:
             message = f"{args.path}: the run trained on most of these; leave PATH out to score only the rest"
             warnings.warn(DataWarning(message), stacklevel=1)
+        elif result.split is None:
+            with suppress(DataError, TrainingError):  # they say that these are other images
+                result = _on_held_out(run, data.absolute(args.path))
+                message = f"{args.path}: these are the run's own images, so only those held out are scored"
+                warnings.warn(DataWarning(message), stacklevel=1)
     lines = json.dumps(result.to_dict(args.mistakes)) if args.json else result.report(args.mistakes)
     for line in lines.split("\n"):
         say(line)
@@ -96,7 +102,7 @@ def add_predict_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="FILE_OR_FOLDER")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a list of path, label and probability")
-    form.add_argument("--csv", action="store_true", help="print CSV, in UTF-8")
+    form.add_argument("--csv", action="store_true", help="print CSV, in UTF-8; add > FILE.csv to save it")
     about = "save there, for each image, a picture of the regions that voted for its class"
     parser.add_argument("--regions", type=_flags.path, metavar="DIR", help=about)
     _flags.add_skip(parser)

@@ -196,7 +196,9 @@ def check_optimizer(state: dict[int, Any], model: nn.Module, recipe: Recipe, *, 
 def find(folder: Path) -> Path:
     """Return the path of the run's checkpoint, if it has one."""
     if os.path.isfile(folder):
-        raise TrainingError(f"{folder}: is a file; pass the folder of the run")
+        raise TrainingError(
+            f"{folder}: is a file; pass the folder of the run, which holds it as {CHECKPOINT}"
+        )
     if not os.path.isfile(path := folder / CHECKPOINT):
         raise TrainingError(f"{path}: no such file, so there is no run to load")
     return path

@@ -86,7 +86,7 @@ def _check_free(out: Path) -> None:
         if os.path.lexists(out / name):
             raise TrainingError(
                 f"{out / name}: a run is already there; add --resume to go on with it, "
-                "--overwrite to replace it, or choose another --out"
+                "--overwrite to replace it, or choose another --out (to fit: resume=, overwrite=, out=)"
             )
 
 

@@ -87,6 +87,13 @@ def test_evaluate_repeats_the_run_s_own_score(trained):
     assert "the run trained on most of these" in command("evaluate", *trained).err
 
 
+def test_evaluate_knows_its_own_images_after_they_have_moved(trained, tmp_path):
+    moved = command("evaluate", trained[0], shutil.copytree(trained[1], tmp_path / "moved"), "--json")
+    held_out = json.loads(command("evaluate", trained[0], "--json").out)
+    assert json.loads(moved.out)["confusion"] == held_out["confusion"]
+    assert "only those held out are scored" in moved.err
+
+
 def test_evaluate_names_the_worst_mistakes(trained, tmp_path):
     folder = colours(tmp_path / "check", 3, 1, {RED: (200, 40, 40), GREEN: (40, 200, 40)})
     (folder / GREEN / "0.png").rename(folder / RED / "wrong.png")
