@@ -147,7 +147,7 @@ def choose(operation: str, request: str, tensors: Sequence[Tensor | None], forme
             children, weight = tensors[:2]
             if backend in _KERNELS and _empty(tensors):
                 why = "there are no votes"
-            elif not forced and children is not None and weight is not None:
+            elif request == "auto" and children is not None and weight is not None:
                 why = _unprofitable(backend, operation, children, weight)
         if why is None:
             break
