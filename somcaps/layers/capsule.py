@@ -44,8 +44,10 @@ def _is_lazy(module: nn.Module) -> bool:
 
 def _reads_children(module: nn.Module) -> bool:
     """Return whether ``module`` is known to take capsules. One of the user's own might take images."""
-    owners = [base for base in type(module).__mro__ if "lazy_votes" in base.__dict__]
-    return bool(owners) and type(module).forward is getattr(owners[0], "forward", None)
+    for base in type(module).__mro__:  # torch 2.7 cannot compile this as a comprehension
+        if "lazy_votes" in base.__dict__:
+            return type(module).forward is getattr(base, "forward", None)
+    return False
 
 
 def weights_for(routing: nn.Module, x: Tensor | Routed, weights: Tensor | None) -> Tensor | None:

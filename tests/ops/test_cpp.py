@@ -128,6 +128,7 @@ if len(os.listdir("/proc/self/task")) != threads:
     sys.exit("the kernels keep threads beside torch's")
 if os.fork() == 0:
     signal.alarm(60)
+    torch.set_num_threads(2)  # LLVM's runtime forgets it
     os._exit(cpp.soft_step(*arguments)[0].tolist() != expected)
 sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
