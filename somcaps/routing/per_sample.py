@@ -161,7 +161,9 @@ class PerSampleSOMRouting(SOMRouter):
             return votes.weighted_sum(self._ranking(votes, parents)[0])
         won = votes.soft_step(parents)
         won = won if self.winners == "softmax" else 2 * won - votes.sum()
-        return scaled(won, sum(self._thetas))  # soft winners have no ranks, so the thetas add up
+        # Soft winners have no ranks, so the thetas add up. torch 2.7 would fix a sum of floats.
+        zero: Any = won.new_zeros(()) if torch.compiler.is_compiling() else 0.0
+        return scaled(won, sum(self._thetas, zero))
 
     def _batch_parents(self, votes: Votes) -> Tensor:
         """Return what the last iteration compares the votes with. The first, on shared parents, is cheap."""
