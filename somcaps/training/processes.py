@@ -1,5 +1,7 @@
 """The device, and the other processes of a `torchrun` launch."""
 
+import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -86,12 +88,16 @@ def process_group() -> Iterator[None]:
     if not _launched() or dist.is_initialized():
         yield
         return
+    # Imported later, as the optimiser would have it, this keeps the group in its default arguments. Gloo's
+    # threads would then outlive the interpreter, and now and then abort a finished run.
+    importlib.import_module("torch.distributed.nn")
     # Errors travel by gloo, which works even when the error is about the device.
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
     dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
     try:
         yield
     finally:
+        gc.collect()  # a model in a reference cycle holds the group too
         dist.destroy_process_group()
 
 

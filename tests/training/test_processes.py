@@ -151,3 +151,21 @@ def test_an_error_in_either_process_stops_both_with_one_line(folder, name, subje
 def test_so_do_bad_usage_and_divergence(folder, name, status, text):
     result = outcome(folder, name)
     assert (result.status, result.err.count(text)) == (status, 1)
+
+
+LEAVE = """
+import glob, sys, torch
+from somcaps.training import processes
+processes._launched = lambda: True
+gloo = lambda: [name for name in glob.glob("/proc/self/task/*/comm") if "gloo" in open(name).read()]
+with processes.process_group():
+    torch.optim.AdamW(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)).parameters())
+    during = gloo()
+sys.exit(not during or bool(gloo()))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_group_is_left_to_abort_the_exit():
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    subprocess.run([sys.executable, "-c", LEAVE], cwd=ROOT, env=on_loopback() | alone, check=True)
