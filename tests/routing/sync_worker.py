@@ -4,6 +4,7 @@ Usage: python -m tests.routing.sync_worker FOLDER RANK
 """
 
 import copy
+import gc
 import pickle
 import sys
 import traceback
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed.nn  # before the group exists; see `process_group` in somcaps.training.processes
 from torch import distributed as dist
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -192,6 +194,7 @@ def main(folder, rank):
             results[name] = traceback.format_exc()
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """One of two processes, which run the command many times for the price of one start."""
 
+import gc
 import json
 import os
 import sys
@@ -62,6 +63,7 @@ def main(folder, data, rank):
         results[f"{name}-stopped"] = train("--resume", "--device", "cpu", "--out", f"{name}-stopped")
     results["unreadable"] = train("broken", "--out", "unreadable")
     Path(f"{rank}.json").write_text(json.dumps(results))
+    gc.collect()
     dist.destroy_process_group()
 
 
