@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import torch.distributed.nn  # noqa: F401 (before the group exists; see `processes.process_group`)
 from torch import distributed as dist
 
 from somcaps.models import ROUTERS
