@@ -34,20 +34,24 @@ def is_plain(module: nn.Module, base: type[nn.Module]) -> bool:
     )
 
 
+def _lazy_owner(module: nn.Module) -> type | None:
+    """Return the class that gives ``module`` its ``lazy_votes``, if any does."""
+    for base in type(module).__mro__:  # torch 2.7 cannot compile this as a comprehension
+        if "lazy_votes" in base.__dict__:
+            return base
+    return None
+
+
 def _is_lazy(module: nn.Module) -> bool:
     """Return whether ``module`` has a ``lazy_votes`` written for the ``forward`` that it would run."""
-    for base in type(module).__mro__:
-        if "lazy_votes" in base.__dict__:
-            return is_plain(module, base) if issubclass(base, nn.Module) else False
-    return False
+    owner = _lazy_owner(module)
+    return owner is not None and issubclass(owner, nn.Module) and is_plain(module, owner)
 
 
 def _reads_children(module: nn.Module) -> bool:
     """Return whether ``module`` is known to take capsules. One of the user's own might take images."""
-    for base in type(module).__mro__:  # torch 2.7 cannot compile this as a comprehension
-        if "lazy_votes" in base.__dict__:
-            return type(module).forward is getattr(base, "forward", None)
-    return False
+    owner = _lazy_owner(module)
+    return owner is not None and type(module).forward is getattr(owner, "forward", None)
 
 
 def weights_for(routing: nn.Module, x: Tensor | Routed, weights: Tensor | None) -> Tensor | None:
@@ -59,15 +63,14 @@ def weights_for(routing: nn.Module, x: Tensor | Routed, weights: Tensor | None) 
 
 def _per_child(name: str, value: Tensor, children: Tensor) -> Tensor:
     """Return one value for each child as ``(B, I)``. A grid's may also be one for each position."""
-    shape = children.shape[:-1]
+    shape, hint = children.shape[:-1], ""
     if len(shape) > 2 and isinstance(value, Tensor):
         if value.shape == shape[:-1]:
             value = value.unsqueeze(-1).expand(shape)
         if value.dim() > 2:
             return check_shape(name, value, shape).flatten(1)
         hint = f"; or {tuple(shape[:-1])} by position, as a convolution's output_mask gives it"
-        return check_shape(name, value, (shape[0], math.prod(shape[1:])), hint)
-    return check_shape(name, value, (shape[0], math.prod(shape[1:])))
+    return check_shape(name, value, (shape[0], math.prod(shape[1:])), hint)
 
 
 def _per_vote(needs: str, value: Tensor, num_votes: int) -> Tensor:

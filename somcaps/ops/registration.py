@@ -162,6 +162,12 @@ def _spread(found: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | Non
     return [next(each) if needed else None for needed in needs]
 
 
+def _added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    if a is None or b is None:
+        return b if a is None else a
+    return a + b
+
+
 def _has_memory(tensor: Tensor) -> bool:
     """Return False for the gradients of ``is_grads_batched``, ``vmap`` or a vectorised Jacobian."""
     try:
@@ -207,7 +213,5 @@ class _Eager(torch.autograd.Function):
                     token.carry = carry
             else:
                 more = form.backward(*arguments)
-            found = [
-                b if a is None else a + b if b is not None else a for a, b in zip(found, more, strict=True)
-            ]
+            found = [_added(a, b) for a, b in zip(found, more, strict=True)]
         return token, None, None, None, *found, *[None] * len(ctx.options)
