@@ -4,8 +4,6 @@ fixtures/format-1/modules.pt holds `test_fixtures.layers`, layers with other opt
 module_outputs.pt has inputs, and what the release made of them.
 """
 
-import pkgutil
-
 import pytest
 import torch
 
@@ -13,16 +11,12 @@ import somcaps as sc
 from somcaps.models import conv_capsnet
 from tests.contract.support import assert_near, step
 from tests.test_fixtures import FOLDER, outputs
-from tests.training.support import read
+from tests.training.support import read, unpickled
 
 
 @pytest.fixture
 def modules():
-    path = FOLDER / "modules.pt"
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    assert all(name.startswith(("somcaps.", "torch.nn.modules.", "functools.partial")) for name in names)
-    with torch.serialization.safe_globals([(pkgutil.resolve_name(name), name) for name in names]):
-        return torch.load(path, weights_only=True)
+    return unpickled(FOLDER / "modules.pt")
 
 
 @pytest.fixture

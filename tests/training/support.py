@@ -2,6 +2,7 @@
 
 import io
 import json
+import pkgutil
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest import mock
@@ -89,6 +90,16 @@ def metrics(folder):
 
 def read(path):
     return torch.load(path, weights_only=True)
+
+
+def unpickled(path):
+    """Load whole modules, admitting only the classes of somcaps and of torch.nn."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    assert all(name.startswith(("somcaps.", "torch.nn.modules.", "functools.partial")) for name in names), (
+        names
+    )
+    with torch.serialization.safe_globals([(pkgutil.resolve_name(name), name) for name in names]):
+        return read(path)
 
 
 def contents(folder):
