@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 KERNELS := $(wildcard somcaps/ops/csrc/*)
 # Installing compiles the kernels, so a change to them installs again.
 INPUTS := pyproject.toml constraints.txt hatch_build.py somcaps/ops/toolchain.py $(KERNELS)
@@ -18,13 +19,16 @@ comma := ,
 # The checkout with the extras of some groups, as pip takes it: .[dev,plot]
 with = .$(patsubst %,[%],$(subst $() ,$(comma),$(strip $(foreach group,$1,$(EXTRAS_$(group))))))
 
-.PHONY: train test lint docs sanitize package integrations triton everything
+.PHONY: train test test-all lint docs sanitize package integrations triton everything
 
 train: .venv/.base
 	$(BIN)/python -m somcaps train $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
