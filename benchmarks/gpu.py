@@ -1,171 +1,250 @@
-"""Run every CUDA test and then the speed benchmark, within ten minutes and with no network.
+"""Training steps on a CUDA GPU, timed by device events: eager, compiled and in a CUDA graph.
 
-    pip install ".[test,triton]"
-    python -m benchmarks.gpu
+    python -m benchmarks.gpu [--only usual large sizes maps]
+    python -m benchmarks.gpu --only host     # needs no GPU
 
-The benchmark runs even if a test fails. The status is 0 if both passed in time, 1 if not, and 2 if this
-machine cannot run them.
+Kernels are compiled first, in several processes that share Triton's cache, and then timed in one.
 """
 
 import argparse
+import json
+import multiprocessing
 import os
-import signal
-import subprocess
-import sys
-import tempfile
+import statistics
 import time
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
-from xml.etree import ElementTree
+from typing import Any
+from unittest import mock
 
 import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
-from benchmarks._measure import ROOT
+import somcaps
+from benchmarks import speed
+from benchmarks._measure import RESULTS, Step, interleaved_ms, machine, peak_mb, save
+from benchmarks.speed import Build, Size, TightDynamic
+from somcaps.ops import gpu, registration, update
+from somcaps.ops.gpu.launching import Launch
+from somcaps.ops.nearest import nearest
 
-# The tests may take this share of the time. The benchmark gets all that they leave.
-_TESTS_SHARE = 0.65
-# Seconds in which an interrupted command can write what it has, before it is killed.
-_GRACE = 10.0
-# Seconds for importing torch, which comes before the clock starts.
-_START = 15.0
-# Each test process holds a CUDA context of its own.
-_MOST_WORKERS = 6
-
-_PACKAGES = {"pytest": "pytest", "xdist": "pytest-xdist", "hypothesis": "hypothesis", "triton": "triton"}
-# These would download, outrun the budget, or change what is tested.
-_UNSET = (
-    "SOMCAPS_TEST_DOWNLOADS",
-    "SOMCAPS_EXHAUSTIVE",
-    "SOMCAPS_BACKEND",
-    "TRITON_INTERPRET",
-    "PYTEST_ADDOPTS",
-)
-_OFFLINE = {"SOMCAPS_OFFLINE": "1", "HF_HUB_OFFLINE": "1"}
-
-
-class Outcome(NamedTuple):
-    """How one command ended: its time, why it failed if it did, and lines for the summary."""
-
-    seconds: float
-    problem: str | None
-    notes: Sequence[str] = ()
-
-
-def pytest_collection_modifyitems(config: Any, items: list[Any]) -> None:
-    """Keep the tests that take the ``device`` fixture, or name CUDA in their id or in a reason to skip.
-
-    pytest calls this, since `run_tests` loads this module as a plugin.
-    """
-
-    def on_cuda(item: Any) -> bool:
-        reasons = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")]
-        named = "cuda" in " ".join([item.nodeid, *reasons]).lower()
-        return named or "device" in getattr(item, "fixturenames", ())
-
-    config.hook.pytest_deselected(items=[item for item in items if not on_cuda(item)])
-    items[:] = filter(on_cuda, items)
-
-
-def obstacle() -> str | None:
-    """Return why this machine cannot run the tests, if it cannot."""
-    if not torch.cuda.is_available():
-        return f"it needs a CUDA GPU, and torch {torch.__version__} finds none"
-    if missing := [package for module, package in _PACKAGES.items() if find_spec(module) is None]:
-        return f'it needs {", ".join(missing)}: pip install ".[test,triton]"'
-    return None
-
-
-def run(arguments: Sequence[str], seconds: float) -> Outcome:
-    """Run Python with these arguments. Within ``seconds`` it has ended, and so have its children."""
-    began = time.monotonic()
-    environment = {name: value for name, value in os.environ.items() if name not in _UNSET} | _OFFLINE
-    command = [sys.executable, "-u", *arguments]
-    process = subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
+CUDA, RUNS = torch.device("cuda"), 3
+ROUTERS: dict[str, Any] = {
+    "SOM": somcaps.SOMRouting,
+    "per-sample SOM": somcaps.PerSampleSOMRouting,
+    "dynamic": somcaps.DynamicRouting,
+    "dynamic, detach": partial(somcaps.DynamicRouting, detach=True),
+    "k-means": somcaps.KMeansRouting,
+    "literal SOM": partial(somcaps.PerSampleSOMRouting, rule="literal"),
+}
+BACKENDS = ("triton", "torch", "reference")
+NAMED = {"usual": Size(), "large": Size(512, 4608, 8, 10, 32)}
+# The corners of the range of sizes in which "auto" may take Triton, and some sizes between them.
+SIZES = [
+    Size(batch, children, child_dim, parents, dim)
+    for child_dim, dim in ((4, 4), (8, 16), (16, 16), (7, 15), (32, 32), (16, 64))
+    for batch, children, parents in (
+        (1, 16, 2),
+        (1, 1152, 10),
+        (64, 64, 10),
+        (128, 1152, 10),
+        (8192, 32, 16),
+        (32, 288, 100),
     )
-    grace = min(_GRACE, seconds / 4)
-    try:
-        status = process.wait(seconds - grace)
-        problem = None if status == 0 else f"ended with status {status}"
-    except subprocess.TimeoutExpired:
-        problem = "ran out of time"
-        os.killpg(process.pid, signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(grace)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-    return Outcome(time.monotonic() - began, problem)
+]
+# Points, their size, and nodes.
+MAPS = [(60_000, 784, 400), (1_000_000, 7, 900), (480_000, 34, 900), (16_384, 32, 65_536)]
 
 
-def run_tests(seconds: float, workers: int) -> Outcome:
-    """Run the CUDA tests. That none ran is a failure too."""
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.xml")
-        options = ["-q", "-p", "benchmarks.gpu", f"-n{workers}", "--continue-on-collection-errors"]
-        outcome = run(["-m", "pytest", "tests", "--device=cuda", f"--junitxml={report}", *options], seconds)
-        try:
-            cases = [case for case in ElementTree.parse(report).iter("testcase") if case.get("name")]
-        except (OSError, ElementTree.ParseError):
-            return outcome._replace(problem=outcome.problem or "wrote no report")
-    counts, notes = Counter({"passed": 0, "failed": 0, "skipped": 0}), Counter[str]()
-    for case in cases:
-        if case.find("failure") is not None or case.find("error") is not None:
-            counts["failed"] += 1
-            notes[f"failed: {case.get('classname')}::{case.get('name')}"] += 1
-        elif (skip := case.find("skipped")) is not None:
-            counts["skipped"] += 1
-            notes[f"skipped: {skip.get('message')}"] += 1
-        else:
-            counts["passed"] += 1
-    lines = [", ".join(f"{count} {kind}" for kind, count in counts.items())]
-    lines += [note if count == 1 else f"{note} ({count} times)" for note, count in sorted(notes.items())]
-    return Outcome(outcome.seconds, outcome.problem or (None if counts["passed"] else "none ran"), lines)
+@contextmanager
+def without_launches(stub: bool = True) -> Iterator[list[str]]:
+    """Let CPU tensors take the Triton back end unchecked. Yield the kernels that would have been launched."""
+    launches: list[str] = []
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(gpu, INTERPRETED=True, _INSTALLED=True))
+        stack.enter_context(mock.patch.dict(os.environ, SOMCAPS_BACKEND="triton"))
+        for module in (registration, update):
+            stack.enter_context(mock.patch.multiple(module, trusted=lambda *_: True))
+        if stub:
+            stack.enter_context(
+                mock.patch.object(Launch, "__call__", lambda self, *_: launches.append(self.kernel))
+            )
+        yield launches
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    began = time.monotonic()
+def compiled_baseline(size: Size) -> nn.Module:
+    module = TightDynamic(size)
+    module.compile(fullgraph=True, dynamic=False)
+    return module
+
+
+def builds(section: str) -> dict[str, Build]:
+    routers = (
+        ROUTERS
+        if section in NAMED
+        else {name: ROUTERS[name] for name in ("SOM", "per-sample SOM", "k-means")}
+    )
+    ours = {
+        f"{name}: {backend}": partial(speed.layer, router=router, backend=backend)
+        for name, router in routers.items()
+        for backend in BACKENDS
+    }
+    peers = (
+        {"tight dynamic, compiled": compiled_baseline, "nn.Linear": speed.linear} if section in NAMED else {}
+    )
+    return {"tight dynamic": TightDynamic, **peers, **ours}
+
+
+def event_ms(step: Step, seconds: float) -> float:
+    """Return a step's mean time, over about this long. The host may run ahead, as it does in training."""
+    count = 1
+    for _ in range(2):
+        begin, end = torch.cuda.Event(True), torch.cuda.Event(True)
+        begin.record()
+        for _ in range(count):
+            step()
+        end.record()
+        end.synchronize()
+        ms = begin.elapsed_time(end) / count
+        count = min(max(int(1e3 * seconds / ms), 1), 500)
+    return ms
+
+
+def captured(step: Step) -> Step:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def kernels(step: Step) -> dict[str, list[float]]:
+    """Return the microseconds of each kernel that a step launches."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        step()
+        torch.cuda.synchronize()
+    found: dict[str, list[float]] = {}
+    for event in profiler.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            found.setdefault(event.name[:40], []).append(round(event.device_time, 1))
+    return found
+
+
+def training_step(name: str, build: Build, size: Size) -> Step:
+    """Return a warm step. The variable keeps the other back ends from borrowing Triton's normalisers."""
+    backend, step = name.partition(": ")[2], speed.steps(build, size, CUDA)[0]
+
+    def run() -> None:
+        os.environ["SOMCAPS_BACKEND"] = backend if backend in ("torch", "reference") else "auto"
+        step()
+
+    run(), run()
+    return run
+
+
+def measure(section: str, size: Size) -> dict[str, Any]:
+    """Return each layer's times in each of three runs, in which the layers take turns."""
+    steps = {name: training_step(name, build, size) for name, build in builds(section).items()}
+    rows: dict[str, Any] = {name: {"eager_ms": [], "graph_ms": []} for name in steps}
+    for _ in range(RUNS):
+        for name, step in steps.items():
+            rows[name]["eager_ms"].append(round(event_ms(step, 0.04 if section in NAMED else 0.004), 4))
+    for name, step in steps.items():
+        if section in NAMED or name.endswith(("SOM: triton", "dynamic")):
+            replay = captured(step)
+            rows[name]["graph_ms"] = [round(event_ms(replay, 0.003), 4) for _ in range(RUNS)]
+            del replay
+        if section in NAMED:
+            each = kernels(step)
+            rows[name] |= {"launches": sum(map(len, each.values())), "peak_mb": peak_mb(step, CUDA)}
+            rows[name] |= {"kernels_us": each} if name.endswith("triton") else {}
+    return rows
+
+
+def search(backend: Any, size: tuple[int, int, int]) -> Step:
+    points, nodes = torch.randn(size[:2], device=CUDA), torch.randn(size[2], size[1], device=CUDA)
+    if backend == "cdist":
+        return lambda: [torch.cdist(part, nodes).argmin(1) for part in points.split(2**28 // size[2])]
+    return partial(nearest, points, nodes, backend=backend)
+
+
+def searches() -> dict[str, Any]:
+    steps = {(size, name): search(name, size) for size in MAPS for name in ("triton", "torch", "cdist")}
+    return {
+        f"{name}: {size}": [round(event_ms(step, 0.005), 4) for _ in range(RUNS)]
+        for (size, name), step in steps.items()
+    }
+
+
+def host() -> dict[str, Any]:
+    """Return the host's own time for a step on the Triton back end, on a layer too small to add any."""
+    size, names = Size(2, 16, 8, 10, 16), ("SOM", "per-sample SOM", "dynamic")
+    layers = {name: partial(speed.layer, router=ROUTERS[name], backend="triton") for name in names}
+    cpu = torch.device("cpu")
+    with without_launches():
+        steps = {
+            name: speed.steps(build, size, cpu)[0]
+            for name, build in (layers | {"nn.Linear": speed.linear}).items()
+        }
+        runs = [interleaved_ms(steps, cpu, 300) for _ in range(RUNS)]
+    return {name: [run[name] for run in runs] for name in steps}
+
+
+def warm(job: tuple[str, str, Any]) -> None:
+    section, name, size = job
+    search(name, size)() if section == "maps" else training_step(name, builds(section)[name], size)
+
+
+def compile_all(sections: list[str], workers: int) -> None:
+    jobs: list[tuple[str, str, Any]] = []
+    for section in sections:
+        sizes = {"sizes": SIZES[2::6], "maps": MAPS, "host": []}.get(section, [NAMED.get(section)])
+        names = (
+            ["triton"]
+            if section == "maps"
+            else [x for x in builds(section) if x.endswith(("triton", "compiled"))]
+        )
+        jobs += [(section, name, size) for name in names for size in sizes]
+    with multiprocessing.get_context("spawn").Pool(workers) as pool:
+        pool.map(warm, jobs, 1)
+
+
+def main() -> None:
+    sections: dict[str, Callable[[], Any]] = {
+        name: partial(measure, name, size) for name, size in NAMED.items()
+    }
+    sections |= {"sizes": lambda: {str(tuple(size)): measure("sizes", size) for size in SIZES}}
+    sections |= {"maps": searches, "host": host}
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.gpu",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--minutes", type=float, default=10.0, help="the time for everything (default: 10)")
+    parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
     parser.add_argument(
-        "--workers",
-        type=int,
-        default=min(os.cpu_count() or 1, _MOST_WORKERS),
-        help="processes that share the tests (default: %(default)s)",
+        "--workers", type=int, default=min(os.cpu_count() or 1, 12), help="0 compiles as it goes"
     )
-    args = parser.parse_args(argv)
-    if not 1 <= args.minutes <= 1440:
-        parser.error(f"--minutes must be from 1 to 1440, got {args.minutes:g}")
-    if args.workers < 1:
-        parser.error(f"--workers must be at least 1, got {args.workers}")
-    if (why := obstacle()) is not None:
-        print(f"{parser.prog}: error: {why}", file=sys.stderr)
-        return 2
-
-    budget = 60 * args.minutes - _START
-    outcomes = {"tests": run_tests(_TESTS_SHARE * budget, args.workers)}
-    left = budget - (time.monotonic() - began)
-    outcomes["benchmark"] = run(["-m", "benchmarks.speed", "--device", "cuda"], left)
-
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for name, (seconds, problem, notes) in outcomes.items():
-        print(f"{name}: {'passed' if problem is None else f'FAILED, {problem}'} ({seconds:.0f} s)")
-        for note in notes:
-            print(f"  {note}")
-    return int(any(outcome.problem for outcome in outcomes.values()))
+    parser.add_argument("--out", type=Path, default=RESULTS / "gpu.json")
+    args = parser.parse_args()
+    if args.only != ["host"]:
+        if not torch.cuda.is_available():
+            parser.error(f"it needs a CUDA GPU, and torch {torch.__version__} finds none")
+        if args.workers:
+            compile_all(args.only, args.workers)
+    results = json.loads(args.out.read_text(encoding="utf-8")) if args.out.exists() else {}
+    for section in args.only:
+        began, described = time.monotonic(), machine(torch.device("cpu"))
+        if section != "host":
+            described = machine(CUDA) | {"host": described["device"], "triton": metadata.version("triton")}
+        results[section] = {"machine": described, "rows": (rows := sections[section]())}
+        save(args.out, results)
+        print(f"{section}: {time.monotonic() - began:.0f} s", flush=True)
+        for name, row in rows.items() if section in NAMED else ():
+            eager, graph = (statistics.median(row[key]) for key in ("eager_ms", "graph_ms"))
+            others = f"{row['launches']:5} launches{row['peak_mb']:9.0f} MB"
+            print(f"  {name:32}{eager:9.3f} ms{graph:9.3f} in a graph{others}")
 
 
 if __name__ == "__main__":
-    # The commands have sessions of their own, which only the way out of `run` stops.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    sys.exit(main())
+    main()

@@ -4,7 +4,11 @@ from somcaps import functional
 from somcaps.functional import squash
 from somcaps.layers.capsule import CapsuleLayer
 from somcaps.layers.conv import CapsuleConv1d, CapsuleConv2d, CapsuleConv3d, ConvCapsuleLayer
-from somcaps.layers.conv_transpose import CapsuleConvTranspose2d
+from somcaps.layers.conv_transpose import (
+    CapsuleConvTranspose1d,
+    CapsuleConvTranspose2d,
+    CapsuleConvTranspose3d,
+)
 from somcaps.layers.decoders import ConvDecoder, DenseDecoder
 from somcaps.layers.explain import explain
 from somcaps.layers.losses import MarginLoss, ReconstructionLoss
@@ -33,7 +37,9 @@ __all__ = [
     "CapsuleConv1d",
     "CapsuleConv2d",
     "CapsuleConv3d",
+    "CapsuleConvTranspose1d",
     "CapsuleConvTranspose2d",
+    "CapsuleConvTranspose3d",
     "CapsuleLayer",
     "CapsuleNorm",
     "ConvCapsuleLayer",

@@ -1,4 +1,4 @@
-"""The command line: ``somcaps train``, ``evaluate``, ``predict`` and ``export``."""
+"""The command line: ``somcaps train``, ``evaluate``, ``predict``, ``export`` and ``check``."""
 
 import argparse
 import io
@@ -10,7 +10,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import somcaps
-from somcaps.cli import _train, _use
+from somcaps.cli import _check, _train, _use
 from somcaps.datasets import DataError, DataWarning, SampleWarning
 from somcaps.training.error import TrainingError
 from somcaps.training.folders import CHECKPOINT
@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         ("evaluate", _use.add_evaluate_flags, _use.evaluate),
         ("predict", _use.add_predict_flags, _use.predict),
         ("export", _use.add_export_flags, _use.export),
+        ("check", _check.add_flags, _check.check),
     ):
         about = action.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)

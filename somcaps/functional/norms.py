@@ -5,8 +5,8 @@ from torch import Tensor
 
 from somcaps._checks import check_choice, check_vectors
 from somcaps._precision import as_type, widen
-from somcaps.ops.compiled import resize
 from somcaps.ops.norms import NORMS, Norm, gain, rescale
+from somcaps.ops.resizing import resize
 
 __all__ = ["NORMS", "Norm", "gain", "length", "normalize", "rescale", "squash"]
 

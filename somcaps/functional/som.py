@@ -7,7 +7,10 @@ from torch import Tensor
 
 from somcaps._checks import check_choice, check_int, check_vectors
 from somcaps.ops import winners as plain
+from somcaps.ops.update import divisor, som_update, win_ratio
 from somcaps.ops.winners import WINNERS, Winners
+
+__all__ = ["Winners", "divisor", "rank_masks", "rank_weights", "som_update", "win_ratio", "winner_mask"]
 
 
 def rank_masks(similarity: Tensor, ranks: int, winners: Winners = "hard") -> list[Tensor]:
@@ -60,51 +63,3 @@ def rank_weights(masks: Sequence[Tensor], thetas: Sequence[float]) -> Tensor:
     if not thetas or len(masks) != len(thetas):
         raise ValueError(f"thetas must hold one weight for each of the {len(masks)} masks, got {len(thetas)}")
     return plain.neighbourhood(masks, thetas)
-
-
-def divisor(total: Tensor) -> Tensor:
-    """Return a total to divide by, with 1 in place of 0. Weighted votes can number less than 1."""
-    return total + (total == 0)
-
-
-def win_ratio(wins: Tensor, num_votes: Tensor) -> Tensor:
-    """Return the softmax, over parents, of each parent's share of the votes.
-
-    Args:
-        wins: Votes won, shape ``(..., parents)``.
-        num_votes: Votes cast, broadcastable to ``wins``. It may be zero.
-    """
-    return (wins / divisor(num_votes)).softmax(-1)
-
-
-def som_update(
-    parents: Tensor,
-    won: Tensor,
-    mass: Tensor,
-    num_votes: Tensor,
-    *,
-    lr: float = 1.0,
-    radical: bool = False,
-    iterations: int = 1,
-    ratio: Tensor | None = None,
-) -> Tensor:
-    """Return the parents after one step toward the votes that they won.
-
-    With U = lr * ratio * (won - mass * parents) / num_votes, the result is parents + U. A radical step
-    leaves the parents out of U, and gives (parents * (iterations - 1) + U) / iterations.
-
-    Args:
-        parents: Shape ``(..., parents, dim)``.
-        won: The weighted sum of the votes, shape ``(..., parents, dim)``.
-        mass: The sum of those weights, shape ``(..., parents)``.
-        num_votes: Votes cast, broadcastable to ``mass``.
-        lr: The step size.
-        radical: Replace the parents, in place of nudging them.
-        iterations: How many steps the caller takes in all.
-        ratio: A factor for each parent, from :func:`win_ratio`.
-    """
-    rate = lr / divisor(num_votes)
-    rate = (rate if ratio is None else rate * ratio).unsqueeze(-1)
-    if radical:
-        return (parents * (iterations - 1) + rate * won) / iterations
-    return parents + rate * (won - mass.unsqueeze(-1) * parents)

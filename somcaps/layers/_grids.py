@@ -14,14 +14,14 @@ Pair = int | tuple[int, int]
 
 #: The names of a grid's axes, by their number.
 AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-_FORMS = {1: "a (length,) tuple", 2: "a (height, width) pair", 3: "a (depth, height, width) triple"}
+FORMS = {1: "a (length,) tuple", 2: "a (height, width) pair", 3: "a (depth, height, width) triple"}
 
 
 def check_sizes(name: str, value: Any, axes: int, minimum: int = 1) -> tuple[int, ...]:
     """Return one integer for each axis, given one for all or one for each."""
     sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,) * axes
     if len(sizes) != axes:
-        raise ValueError(f"{name} must be an integer or {_FORMS[axes]}, got {value!r}")
+        raise ValueError(f"{name} must be an integer or {FORMS[axes]}, got {value!r}")
     return tuple(check_int(name, size, minimum) for size in sizes)
 
 

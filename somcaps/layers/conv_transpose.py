@@ -1,5 +1,6 @@
 """Routing from a grid of capsules up to a finer one."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from somcaps._options import Option
-from somcaps.layers._grids import Pair, Taps, check_sizes, cut, describe
+from somcaps.layers._grids import FORMS, Size, Taps, check_sizes, cut, describe
 from somcaps.layers.capsule import CapsuleLayer, is_plain, weights_for
-from somcaps.layers.conv import CapsuleConvNd, VoteKind, geometry, route_windows
 from somcaps.layers.voting import VoteLayer, checked_weight
+from somcaps.layers.windows import CapsuleConvNd, VoteKind, geometry, route_windows
 from somcaps.ops.dispatch import Backend
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
@@ -20,49 +21,25 @@ from somcaps.votes import FactoredVotes
 from somcaps.votes.base import zero_absent
 
 
-class CapsuleConvTranspose2d(CapsuleConvNd):
-    """The transposed `CapsuleConv2d`, which makes a grid finer.
+def _geometry(axes: int) -> dict[str, Option]:
+    return {**geometry(axes), "output_padding": Option(check_sizes, axes, 0, fixed=True)}
 
-    As in `torch.nn.ConvTranspose2d`, the child at i votes at ``i * stride - padding + k * dilation`` by the
-    matrices of place k in the kernel. Each position of the output routes the votes that reach it.
 
-    Only one place in ``stride ** 2`` reaches any one position. With "reduced" or "shared" votes and a router
-    of ours, the others are skipped. Otherwise, or given ``weights``, or under a hook on ``window`` or its
-    parts, they are routed as absent children, to the same result.
-
-    Args:
-        output_padding: Rows and columns added at the end, as in `torch.nn.ConvTranspose2d`.
-
-    The other arguments are `CapsuleConv2d`'s.
-
-    Shape:
-        - children, mask, weights: As in `CapsuleConv2d`.
-        - output_size: The output's height and width, in place of ``output_padding``. Give the grid that a
-          strided `CapsuleConv2d` took, to undo its rounding.
-        - output: `Routed` scores ``(B, *grid_size(H, W), J)`` and capsules ``(B, *grid_size(H, W), J, D)``.
-
-    Examples:
-        >>> from somcaps import DynamicRouting
-        >>> layer = CapsuleConvTranspose2d(4, 8, DynamicRouting(5, 12), kernel_size=3, stride=2, padding=1)
-        >>> layer(torch.randn(2, 3, 5, 4, 8), output_size=(6, 9)).capsules.shape
-        torch.Size([2, 6, 9, 5, 12])
-    """
+class CapsuleConvTransposeNd(CapsuleConvNd):
+    """The transposed capsule convolution along any number of axes. `CapsuleConvTranspose2d` describes it."""
 
     output_padding: tuple[int, ...]
-
-    _axes = 2
-    _options: ClassVar = {**geometry(2), "output_padding": Option(check_sizes, 2, 0, fixed=True)}
 
     def __init__(
         self,
         num_types: int,
         child_dim: int,
         routing: Router,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair = 0,
-        output_padding: Pair = 0,
-        dilation: Pair = 1,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        dilation: Size = 1,
         *,
         votes: VoteKind | nn.Module = "reduced",
         gain: float | None = None,
@@ -97,9 +74,10 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
         weight = checked_weight(self.window.votes.weight, children)
         weight = weight.unflatten(2, (*self.kernel_size, self.num_types))
         children, found = zero_absent(children, marks["mask"]), []
-        for (rows, down), (columns, across) in product(*phases):
-            window = partial(self._route_places, weight[:, :, rows, columns].flatten(2, 4).contiguous())
-            found.append(route_windows(window, cut, children, marks, [down, across]))
+        for phase in product(*phases):
+            own = weight[(slice(None), slice(None), *[places for places, _ in phase])]
+            window = partial(self._route_places, own.flatten(2, -2).contiguous())
+            found.append(route_windows(window, cut, children, marks, [reach for _, reach in phase]))
         return Routed(*[self._weave(parts, taps) for parts in zip(*found, strict=True)])
 
     def output_mask(self, mask: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
@@ -111,15 +89,17 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
         return [max(pair) for pair in zip(self.stride, self.dilation, strict=True)]
 
     def _sparsity(self) -> int:
-        return self.stride[0] * self.stride[1]
+        return math.prod(self.stride)
 
     def _has_gaps(self) -> bool:
         return True
 
     def _taps(self, grid: Sequence[int], output_size: Sequence[int] | None = None) -> list[Taps]:
         """Return where the windows lie on the grid, once `_cut` has spread it out."""
-        if output_size is not None and not (isinstance(output_size, Sequence) and len(output_size) == 2):
-            raise ValueError(f"output_size must be a (height, width) pair, got {output_size!r}")
+        if output_size is not None and not (
+            isinstance(output_size, Sequence) and len(output_size) == self._axes
+        ):
+            raise ValueError(f"output_size must be {FORMS[self._axes]}, got {output_size!r}")
         taps = []
         for axis, size in enumerate(grid):
             stride, padding, dilation = self.stride[axis], self.padding[axis], self.dilation[axis]
@@ -138,9 +118,10 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
 
     def _cut(self, x: Tensor, taps: Sequence[Taps]) -> Tensor:
         """Follow each position with ``stride - 1`` empty ones along each axis, and cut that grid."""
-        down, across = self.stride
-        x = nn.functional.pad(x[:, :, None, :, None], (0, 0, 0, 0, 0, across - 1, 0, 0, 0, down - 1))
-        return cut(x.flatten(3, 4).flatten(1, 2), taps)
+        for axis, stride in enumerate(self.stride, 1):
+            x = nn.functional.pad(x.unsqueeze(axis + 1), [0, 0] * (x.dim() - axis - 1) + [0, stride - 1])
+            x = x.flatten(axis, axis + 1)
+        return cut(x, taps)
 
     def _may_skip(self) -> bool:
         """Return whether nothing could tell that the places without children are left out of each window."""
@@ -159,7 +140,7 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
 
         Their taps lie on the grid as it came. None means that whole windows must be routed.
         """
-        phases: list[list[tuple[slice, Taps]]] = [[], []]
+        phases: list[list[tuple[slice, Taps]]] = [[] for _ in taps]
         for axis, (offsets, number, _, overhang) in enumerate(taps):
             stride = self.stride[axis]
             for phase in range(stride):
@@ -179,8 +160,69 @@ class CapsuleConvTranspose2d(CapsuleConvNd):
 
     def _weave(self, parts: Sequence[Tensor], taps: Sequence[Taps]) -> Tensor:
         """Interleave the phases' grids into one."""
-        x = torch.stack(list(parts), 3).unflatten(3, self.stride).transpose(2, 3).flatten(3, 4).flatten(1, 2)
-        return x[:, : taps[0].number, : taps[1].number].contiguous()
+        x = torch.stack(list(parts), 1 + self._axes).unflatten(1 + self._axes, self.stride)
+        for axis, each in enumerate(taps, 1):
+            x = x.movedim(1 + self._axes, axis + 1).flatten(axis, axis + 1).narrow(axis, 0, each.number)
+        return x.contiguous()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, output_padding={self.output_padding}"
+
+
+class CapsuleConvTranspose1d(CapsuleConvTransposeNd):
+    """`CapsuleConvTranspose2d` along one axis, with the shapes of `CapsuleConv1d`.
+
+    Examples:
+        >>> from somcaps import DynamicRouting
+        >>> CapsuleConvTranspose1d(4, 8, DynamicRouting(5, 6), 4, 2, 1)(torch.randn(2, 9, 4, 8)).scores.shape
+        torch.Size([2, 18, 5])
+    """
+
+    _axes = 1
+    _options: ClassVar = _geometry(1)
+
+
+class CapsuleConvTranspose2d(CapsuleConvTransposeNd):
+    """The transposed `CapsuleConv2d`, which makes a grid finer.
+
+    As in `torch.nn.ConvTranspose2d`, the child at i votes at ``i * stride - padding + k * dilation`` by the
+    matrices of place k in the kernel. Each position of the output routes the votes that reach it.
+
+    Only one place in ``stride ** 2`` reaches any one position. With "reduced" or "shared" votes and a router
+    of ours, the others are skipped. Otherwise, or given ``weights``, or under a hook on ``window`` or its
+    parts, they are routed as absent children, to the same result.
+
+    Args:
+        output_padding: Rows and columns added at the end, as in `torch.nn.ConvTranspose2d`.
+
+    The other arguments are `CapsuleConv2d`'s.
+
+    Shape:
+        - children, mask, weights: As in `CapsuleConv2d`.
+        - output_size: The output's height and width, in place of ``output_padding``. Give the grid that a
+          strided `CapsuleConv2d` took, to undo its rounding.
+        - output: `Routed` scores ``(B, *grid_size(H, W), J)`` and capsules ``(B, *grid_size(H, W), J, D)``.
+
+    Examples:
+        >>> from somcaps import DynamicRouting
+        >>> layer = CapsuleConvTranspose2d(4, 8, DynamicRouting(5, 12), kernel_size=3, stride=2, padding=1)
+        >>> layer(torch.randn(2, 3, 5, 4, 8), output_size=(6, 9)).capsules.shape
+        torch.Size([2, 6, 9, 5, 12])
+    """
+
+    _axes = 2
+    _options: ClassVar = _geometry(2)
+
+
+class CapsuleConvTranspose3d(CapsuleConvTransposeNd):
+    """`CapsuleConvTranspose2d` along three axes, with the shapes of `CapsuleConv3d`.
+
+    Examples:
+        >>> from somcaps import DynamicRouting
+        >>> layer = CapsuleConvTranspose3d(2, 8, DynamicRouting(5, 12), 3, stride=2, padding=1)
+        >>> layer(torch.randn(1, 2, 3, 4, 2, 8), output_size=(4, 5, 8)).scores.shape
+        torch.Size([1, 4, 5, 8, 5])
+    """
+
+    _axes = 3
+    _options: ClassVar = _geometry(3)

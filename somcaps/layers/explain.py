@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from somcaps.layers.capsule import CapsuleLayer
-from somcaps.layers.conv_transpose import CapsuleConvTranspose2d
+from somcaps.layers.conv_transpose import CapsuleConvTransposeNd
 from somcaps.ops import library
 from somcaps.ops.dispatch import Choice, record
 
@@ -82,9 +82,9 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
             stack.enter_context(layer.register_forward_hook(note))
 
         # A hook on the window of a transposed layer would change its path, so the layer itself is watched.
-        windows = [each.window for each in model.modules() if isinstance(each, CapsuleConvTranspose2d)]
+        windows = [each.window for each in model.modules() if isinstance(each, CapsuleConvTransposeNd)]
         for name, module in model.named_modules():
-            if isinstance(module, (CapsuleLayer, CapsuleConvTranspose2d)) and module not in windows:
+            if isinstance(module, (CapsuleLayer, CapsuleConvTransposeNd)) and module not in windows:
                 watch(name, module)
         gpus = {x.device for x in model.parameters() if x.device.type == "cuda"}
         stack.enter_context(torch.random.fork_rng(list(gpus)))

@@ -10,10 +10,11 @@ from somcaps._checks import check_flag, check_floats, check_int, check_number
 from somcaps._options import Configured, Option
 from somcaps._precision import wide_dtype
 from somcaps.layers.voting import checked_weight
+from somcaps.ops.reference import form_votes
 from somcaps.routed import Routed, capsules_of
 from somcaps.votes import Votes
 from somcaps.votes.base import zero_absent
-from somcaps.votes.tied import TiedFactors, form_tied_votes
+from somcaps.votes.tied import TiedFactors
 
 
 class TypedVoteLayer(Configured):
@@ -52,7 +53,7 @@ class TypedVoteLayer(Configured):
         return children.flatten(1, -2), checked_weight(self.weight, children)
 
     def forward(self, children: Tensor | Routed) -> Tensor:
-        return form_tied_votes(*self._factors(self._read(children), None)).contiguous()
+        return form_votes(*self._factors(self._read(children), None)).contiguous()
 
     def lazy_votes(self, children: Tensor, mask: Tensor | None = None) -> Votes:
         """Return what `forward` would, as a `Votes` that need not form it.

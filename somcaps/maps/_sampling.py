@@ -42,12 +42,12 @@ class Sample(NamedTuple):
 def draw(name: str, votes: Votes, nodes: int, ranks: Ranks, generator: torch.Generator) -> Sample:
     """Return one vote from each of many runs of equal weight. Every rank gets the same, or the same error."""
     (_, count, columns, dim), parent_mask = votes.shape, votes.parent_mask
-    weights = votes._counted_once().detach().cpu().double()
+    weights = votes.counts().detach().cpu().double()
     if parent_mask is not None:
         weights = weights * parent_mask.any(1, keepdim=True).cpu()
     ends = weights.flatten().cumsum(0)
     totals = ends.new_zeros(ranks.count + 1)
-    totals[ranks.rank + 1] = ends[-1:].sum() if votes._sizes().isfinite().all() else torch.nan
+    totals[ranks.rank + 1] = ends[-1:].sum() if votes.sizes().isfinite().all() else torch.nan
     edges = ranks.add(totals).cumsum(0)
     if not edges[-1].isfinite():
         raise ValueError(f"the votes that reach {name} must be finite, got inf or NaN; no map was changed")
@@ -62,6 +62,6 @@ def draw(name: str, votes: Votes, nodes: int, ranks: Ranks, generator: torch.Gen
     if own.any():
         rows = torch.searchsorted(ends, (marks[own] - edges[ranks.rank]).clamp_max(ends[-1]), right=True)
         rows = rows.clamp_max(weights.flatten().nonzero()[-1, 0]).to(votes.device)  # against rounding
-        found[own] = votes._pick(rows // count, rows % count).detach().cpu().double()
+        found[own] = votes.pick(rows // count, rows % count).detach().cpu().double()
         present[own] = 1 if parent_mask is None else parent_mask[rows // count].to("cpu", torch.uint8)
     return Sample(ranks.add(found), ranks.add(present) > 0)

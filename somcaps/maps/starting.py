@@ -14,7 +14,6 @@ from somcaps.functional import length, normalize
 from somcaps.functional.lattice import positions
 from somcaps.functional.placing import plane, principal_axes, scatter
 from somcaps.maps._sampling import Ranks, Sample, draw
-from somcaps.routed import Routed
 from somcaps.routing.som import SOMRouting
 from somcaps.routing.som_rule import SOMRouter
 from somcaps.votes import Votes
@@ -175,7 +174,7 @@ def _run(
     """
     placed: dict[str, Tensor] = {}
 
-    def route(name: str, usual: Callable[[Votes], Routed], votes: Votes) -> Routed:
+    def meet(name: str, votes: Votes) -> None:
         router = routers[name]
         if name not in placed:
             ranks, generator = Ranks(sync, router.parents.device), torch.Generator().manual_seed(seed)
@@ -186,18 +185,14 @@ def _run(
             # Ranks on different processors may round differently.
             placed[name] = ranks.first(nodes.to(router.parents.dtype))
             router.parents.copy_(placed[name])
-        return usual(votes)
 
     copies = {name: buffer.clone() for name, buffer in model.named_buffers()}
     learnt = {id(router.parents) for router in routers.values()}
     copies |= {name: x.clone() for name, x in model.named_parameters() if id(x) in learnt}
     with ExitStack() as stack:
-        # A hook would have the layer form its votes.
         for name, router in routers.items():
-            own = {key: value for key, value in vars(router).items() if key == "route"}
-            stack.callback(vars(router).update, own)
-            stack.callback(vars(router).pop, "route")
-            router.route = partial(route, name, router.route)
+            stack.callback(setattr, router, "votes_hook", router.votes_hook)
+            router.votes_hook = partial(meet, name)
         for part in model.modules():
             if isinstance(part, SOMRouting):
                 stack.callback(setattr, part, "frozen", part.frozen)

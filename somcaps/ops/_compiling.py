@@ -1,10 +1,11 @@
 """What `torch.compile` must ask once, as it traces, and not put in its graph."""
 
-import torch
+from collections.abc import Callable
+from typing import Any
 
-from somcaps.ops import modes
+import torch
 
 
 @torch.compiler.assume_constant_result
-def transforming() -> bool:
-    return modes.transforming()
+def constant(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)

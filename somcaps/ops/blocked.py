@@ -1,8 +1,7 @@
-"""Products whose intermediates are nearly as large as the votes, in PyTorch, a block of children at a time.
+"""The products of `somcaps.ops.reference` in PyTorch, without the votes, a block of children at a time.
 
-A block stays in the cache, and the backward pass computes it again, so the intermediates are never
-held whole. Shapes have the batch last: children x ``(I, Di, B)``, matrices w ``(J, D, I, Di)``,
-parents c ``(J, D, B)`` and weights a ``(I, J, B)``.
+A block stays in the cache, and the backward pass computes it again, so no intermediate is held whole. Inside,
+the batch is last: children x ``(I, Di, B)``, parents c ``(J, D, B)`` and couplings a ``(I, J, B)``.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,31 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from somcaps._precision import no_autocast
-from somcaps.ops import modes
-from somcaps.ops.registration import Form, Operator
-
-# Entries in a block's intermediate. On other devices a kernel launch costs more than a cache miss, and
-# blocks are there only to bound the memory, at 256 MB.
-CPU_BLOCK = 2**20
-ACCELERATOR_BLOCK = 2**26
+from somcaps.ops.dispatch import cut
 
 Grads = Sequence[Any]
+Needs = Sequence[bool]
 
 
-def cut(num_children: int, entries: int, device: torch.device) -> list[slice]:
-    """Return blocks of the children, each of which adds this many entries to an intermediate."""
-    step = max(1, (CPU_BLOCK if device.type == "cpu" else ACCELERATOR_BLOCK) // max(1, entries))
-    return [slice(start, start + step) for start in range(0, num_children, step)]
+def lay_out(children: Tensor) -> Tensor:
+    """Return ``children`` ``(B, I, Di)`` with the batch last in memory, as the products below want them."""
+    # Two copies that move whole rows are several times faster than one that strides across the batch.
+    return children.transpose(0, 1).contiguous().mT.contiguous().permute(2, 0, 1)
 
 
-def _fits(x: Tensor, entries: int, *others: Tensor) -> bool:
-    """Return whether to take an intermediate of this many entries whole, as plain tensor code."""
-    # On an accelerator the compiler fuses the plain code, which leaves it nothing to gain from blocks.
-    if modes.exporting() or (torch.compiler.is_compiling() and x.device.type != "cpu"):
-        return True
-    limit = CPU_BLOCK if x.device.type == "cpu" else ACCELERATOR_BLOCK
-    return modes.needs_plain_code((x, *others)) is not None or entries <= limit
+def _last(x: Tensor) -> Tensor:
+    return x.permute(1, 2, 0).contiguous()
+
+
+def _first(x: Tensor | None) -> Any:
+    return None if x is None else x.permute(2, 0, 1)
 
 
 class _Block:
@@ -69,31 +61,31 @@ class _Block:
 
 
 def _blocks(x: Tensor, w: Tensor, spaces: int = 1) -> Iterator[_Block]:
-    x = x.contiguous()
     parts = cut(len(x), len(w) * x[0].numel(), x.device)
     scratch = x.new_empty(spaces, len(w) * x[parts[0]].numel())
     return (_Block(part, x, w, scratch) for part in parts)
 
 
-def _blanks(needs: Sequence[bool], *tensors: Tensor) -> list[Any]:
+def _blanks(needs: Needs, *tensors: Any) -> list[Any]:
     return [x.new_empty(x.shape) if needed else None for x, needed in zip(tensors, needs, strict=True)]
 
 
-def _whole_similarity(x: Tensor, w: Tensor, c: Tensor) -> Tensor:
-    pulled = torch.bmm(w.flatten(2).mT, c.contiguous()).unflatten(1, w.shape[2:])
-    return (pulled * x).sum(2).transpose(0, 1)
+def whole_similarity(x: Tensor, w: Tensor, c: Tensor) -> Tensor:
+    pulled = torch.bmm(w.flatten(2).mT, _last(c)).unflatten(1, w.shape[2:])
+    return (pulled * _last(x)).sum(2).transpose(0, 1)
 
 
-def similarity_forward(x: Tensor, w: Tensor, c: Tensor) -> tuple[Tensor]:
-    out, c = x.new_empty(len(x), len(w), x.shape[2]), c.contiguous()
+def similarity(x: Tensor, w: Tensor, c: Tensor) -> tuple[Tensor]:
+    x, c = _last(x), _last(c)
+    out = x.new_empty(len(x), len(w), x.shape[2])
     for block in _blocks(x, w):
         block.compare(block.pull(c), out)
     return (out,)
 
 
-def similarity_backward(grads: Grads, needs: Sequence[bool], x: Tensor, w: Tensor, c: Tensor) -> list[Any]:
-    grad, c = grads[0].contiguous(), c.contiguous()
-    by_x, by_w, by_c = found = _blanks(needs, x, w, c)
+def similarity_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, c: Tensor) -> list[Any]:
+    grad, x, c = grads[0].contiguous(), _last(x), _last(c)
+    by_x, by_w, by_c = _blanks(needs, x, w, c)
     for index, block in enumerate(_blocks(x, w)):
         if by_x is not None:
             block.collect(block.pull(c), grad, by_x)
@@ -103,24 +95,27 @@ def similarity_backward(grads: Grads, needs: Sequence[bool], x: Tensor, w: Tenso
                 block.outer(c, spread, by_w)
             if by_c is not None:
                 by_c.baddbmm_(block.w, spread, beta=min(index, 1))
-    return found
+    return [_first(by_x), by_w, _first(by_c)]
 
 
-def _whole_weighted_sum(a: Tensor, x: Tensor, w: Tensor) -> Tensor:
-    return torch.bmm(w.flatten(2), (a.transpose(0, 1).contiguous().unsqueeze(2) * x).flatten(1, 2))
+def whole_weighted_sum(x: Tensor, w: Tensor, a: Tensor) -> Tensor:
+    spread = a.transpose(0, 1).contiguous().unsqueeze(2) * _last(x)
+    return _first(torch.bmm(w.flatten(2), spread.flatten(1, 2)))
 
 
-def weighted_sum_forward(a: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor]:
-    out, a = x.new_zeros(*w.shape[:2], x.shape[2]), a.contiguous()
-    for block in _blocks(x, w):
+def weighted_sum(x: Tensor, w: Tensor, a: Tensor) -> tuple[Tensor]:
+    out, a = x.new_zeros(*w.shape[:2], len(x)), a.contiguous()
+    for block in _blocks(_last(x), w):
         out.baddbmm_(block.w, block.spread(a))
-    return (out,)
+    return (_first(out).detach(),)
 
 
-def weighted_sum_backward(grads: Grads, needs: Sequence[bool], a: Tensor, x: Tensor, w: Tensor) -> list[Any]:
-    grad, a = grads[0].contiguous(), a.contiguous()
-    by_a, by_x, by_w = found = _blanks(needs, a, x, w)
-    for block in _blocks(x, w, 2 if needs[0] and needs[1] else 1):
+def weighted_sum_backward(
+    grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, a: Tensor
+) -> list[Any]:
+    grad, x, a = _last(grads[0]), _last(x), a.contiguous()
+    by_x, by_w, by_a = _blanks(needs, x, w, a)
+    for block in _blocks(x, w, 2 if needs[0] and needs[2] else 1):
         if by_a is not None or by_x is not None:
             pulled = block.pull(grad)
             if by_a is not None:
@@ -129,89 +124,48 @@ def weighted_sum_backward(grads: Grads, needs: Sequence[bool], a: Tensor, x: Ten
                 block.collect(pulled, a, by_x)
         if by_w is not None:
             block.outer(grad, block.spread(a), by_w)
-    return found
+    return [_first(by_x), by_w, by_a]
 
 
-# Lengths come from formed votes. The quadratic form x' (W' W) x is cheaper, but squares the rounding
+# Distances come from formed votes. The quadratic form x' (W' W) x is cheaper, but squares the rounding
 # error of a vote that nearly cancels, as many do once a matrix is close to a low rank.
 
 
-def _votes(x: Tensor, matrices: Tensor) -> Tensor:
-    return torch.bmm(matrices.flatten(1, 2), x).unflatten(1, matrices.shape[1:3])
+def _offsets(x: Tensor, matrices: Tensor, c: Tensor | None) -> Tensor:
+    votes = torch.bmm(matrices.flatten(1, 2), x).unflatten(1, matrices.shape[1:3])
+    return votes if c is None else votes - c
+
+
+def _by_child(x: Tensor, w: Tensor, c: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    return x.permute(1, 2, 0), w.permute(2, 0, 1, 3).contiguous(), None if c is None else _last(c)
 
 
 def _vote_blocks(x: Tensor, matrices: Tensor) -> list[slice]:
     return cut(len(x), matrices.shape[1] * matrices.shape[2] * x.shape[2], x.device)
 
 
-def _whole_squared_lengths(x: Tensor, matrices: Tensor) -> Tensor:
-    return _votes(x, matrices).square().sum(2)
+def whole_distances(x: Tensor, w: Tensor, c: Tensor | None) -> Tensor:
+    return _offsets(*_by_child(x, w, c)).square().sum(2)
 
 
-def squared_lengths_forward(x: Tensor, matrices: Tensor) -> tuple[Tensor]:
+def distances(x: Tensor, w: Tensor, c: Tensor | None) -> tuple[Tensor]:
+    x, matrices, c = _by_child(x, w, c)
     out = x.new_empty(*matrices.shape[:2], x.shape[2])
     for part in _vote_blocks(x, matrices):
-        torch.sum(_votes(x[part], matrices[part]).square_(), 2, out=out[part])
+        torch.sum(_offsets(x[part], matrices[part], c).square_(), 2, out=out[part])
     return (out,)
 
 
-def squared_lengths_backward(grads: Grads, needs: Sequence[bool], x: Tensor, matrices: Tensor) -> list[Any]:
-    by_x, by_matrices = found = _blanks(needs, x, matrices)
+def distances_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, c: Any) -> list[Any]:
+    x, matrices, c = _by_child(x, w, c)
+    by_x, by_matrices = _blanks(needs[:2], x, matrices)
+    by_c = torch.zeros_like(c) if needs[2] else None
     for part in _vote_blocks(x, matrices):
-        by_votes = _votes(x[part], matrices[part]).mul_(2 * grads[0][part].unsqueeze(2)).flatten(1, 2)
+        by_votes = _offsets(x[part], matrices[part], c).mul_(2 * grads[0][part].unsqueeze(2))
         if by_x is not None:
-            torch.bmm(matrices[part].flatten(1, 2).mT, by_votes, out=by_x[part])
+            torch.bmm(matrices[part].flatten(1, 2).mT, by_votes.flatten(1, 2), out=by_x[part])
         if by_matrices is not None:
-            torch.bmm(by_votes, x[part].mT, out=by_matrices[part].flatten(1, 2))
-    return found
-
-
-def _operator(name: str, signature: str, whole: Any, forward: Any, backward: Any) -> Operator:
-    def exact(kernel: Any) -> Any:
-        def run(*arguments: Any) -> Any:
-            with no_autocast(arguments[-1].device):
-                return kernel(*arguments)
-
-        return run
-
-    return Operator(name, signature, 1, whole, {"torch": Form(exact(forward), exact(backward))})
-
-
-SIMILARITY = _operator(
-    "similarity", "Tensor x, Tensor w, Tensor c", _whole_similarity, similarity_forward, similarity_backward
-)
-WEIGHTED_SUM = _operator(
-    "weighted_sum",
-    "Tensor a, Tensor x, Tensor w",
-    _whole_weighted_sum,
-    weighted_sum_forward,
-    weighted_sum_backward,
-)
-SQUARED_LENGTHS = _operator(
-    "squared_lengths",
-    "Tensor x, Tensor matrices",
-    _whole_squared_lengths,
-    squared_lengths_forward,
-    squared_lengths_backward,
-)
-
-
-def similarity(x: Tensor, w: Tensor, c: Tensor) -> Tensor:
-    """Return each vote's inner product with its own sample's parent, ``(I, J, B)``."""
-    if _fits(x, w.shape[0] * x.numel(), w, c):
-        return _whole_similarity(x, w, c)
-    return SIMILARITY("torch", x, w, c)
-
-
-def weighted_sum(a: Tensor, x: Tensor, w: Tensor) -> Tensor:
-    """Return each sample's weighted sum of its votes, ``(J, D, B)``."""
-    if _fits(x, w.shape[0] * x.numel(), w, a):
-        return _whole_weighted_sum(a, x, w)
-    return WEIGHTED_SUM("torch", a, x, w)
-
-
-def squared_lengths(x: Tensor, matrices: Tensor) -> Tensor:
-    """Return each vote's squared length, ``(I, K, B)``, for ``matrices`` laid out as ``(I, K, D, Di)``."""
-    if _fits(x, matrices.numel() // x.shape[1] * x.shape[2], matrices):
-        return _whole_squared_lengths(x, matrices)
-    return SQUARED_LENGTHS("torch", x, matrices)
+            torch.bmm(by_votes.flatten(1, 2), x[part].mT, out=by_matrices[part].flatten(1, 2))
+        if by_c is not None:
+            by_c -= by_votes.sum(0)
+    return [_first(by_x), None if by_matrices is None else by_matrices.permute(1, 2, 0, 3), _first(by_c)]

@@ -12,15 +12,13 @@ from torch import Tensor
 from somcaps.ops import toolchain
 
 FOLDER = Path(__file__).parent
-KERNELS = ("step_forward", "step_backward", "compete", "norm_forward", "norm_backward")
+KERNELS = ("rule_forward", "rule_backward", "compete", "nearest", "norm_forward", "norm_backward")
 
-_NUMBERS = """batch children child_dim columns parents dim norm raw_sum detach own_parents add_weight
-    add_x steps shared winners ranks use_similarity euclidean threads"""
-_POINTERS = """fork workspace x w c bias weights thetas curvature grad_out grad_mass
-    out mass grad_x grad_w grad_c grad_bias grad_weights factors"""
-#: How many deferred steps a call can take.
-STEPS = 3
-_POINTERS += "".join(f" factors{index} g{index} c{index}" for index in range(STEPS))
+_NUMBERS = """batch children child_dim columns parents dim norm euclidean
+    steps move_norm capsule_norm accumulate summed cosine detach own_parents
+    shared winners ranks use_similarity gaps wide threads"""
+_POINTERS = """fork workspace x w c bias weights thetas grad_out grad_mass
+    out mass trail sums grad_x grad_w grad_c grad_weights"""
 
 #: An array of a call, or None, and the shape that the kernel will take it to have.
 Array = tuple[Tensor | None, tuple[int, ...]]
@@ -31,6 +29,7 @@ class Call(ctypes.Structure):
 
     _fields_ = (
         *[(name, ctypes.c_int64) for name in _NUMBERS.split()],
+        *[(name, ctypes.c_double) for name in ("rate", "sharpness")],
         *[(name, ctypes.c_void_p) for name in _POINTERS.split()],
     )
 
@@ -94,7 +93,7 @@ class Library:
         for kernel in self._kernels.values():
             kernel.argtypes, kernel.restype = [ctypes.POINTER(Call)], ctypes.c_int64
 
-    def run(self, kernel: str, arrays: dict[str, Array], **numbers: int) -> None:
+    def run(self, kernel: str, arrays: dict[str, Array], **numbers: float) -> None:
         """Check the arrays, and run a kernel on them with torch's number of threads."""
         call = Call(threads=torch.get_num_threads(), fork=_fork, **numbers)
         for name, (tensor, shape) in arrays.items():

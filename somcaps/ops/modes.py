@@ -1,12 +1,14 @@
 """Whether torch is running plain tensors, or is tracing or transforming the code."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+T = TypeVar("T")
 
 
 class _Probe(torch.autograd.Function):
@@ -37,16 +39,23 @@ def exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
+def constant(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function of plain values. `torch.compile` does so as it traces, and keeps the answer."""
+    if not torch.compiler.is_compiling():
+        return function(*arguments)
+    from somcaps.ops import _compiling  # it loads the compiler, which takes seconds
+
+    return _compiling.constant(function, *arguments)
+
+
 def needs_plain_code(tensors: Iterable[Tensor | None]) -> str | None:
     """Return why only PyTorch's own operators will do for these tensors, if that is so."""
+    if constant(transforming):
+        return "a torch.func transform is active"
     if torch.compiler.is_compiling():
-        from somcaps.ops import _compiling  # it loads the compiler, which takes seconds
-
-        return "a torch.func transform is active" if _compiling.transforming() else None
+        return None
     if torch.jit.is_tracing():
         return "torch.jit is tracing"
-    if transforming():
-        return "a torch.func transform is active"
     for tensor in tensors:
         if tensor is not None:
             if type(tensor) not in (Tensor, nn.Parameter):
@@ -54,3 +63,8 @@ def needs_plain_code(tensors: Iterable[Tensor | None]) -> str | None:
             if forward_ad.unpack_dual(tensor).tangent is not None:
                 return "a tensor carries a forward-mode tangent"
     return None
+
+
+def free_to_read(x: Tensor) -> bool:
+    """Return whether Python can branch on ``x`` with no wait for a device and no harm to a tracer."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not needs_plain_code((x,))

@@ -49,3 +49,8 @@ def length(x: Tensor, dim: int = -1) -> Tensor:
     small, scale = rescale(x, dim)
     root, nonzero = _root((small * small).sum(dim, keepdim=True))
     return (scale * root * nonzero).squeeze(dim)
+
+
+def resize(x: Tensor, norm: str, dim: int = -1) -> Tensor:
+    """Return `normalize` or, for the ``norm`` "length", `length`."""
+    return length(x, dim) if norm == "length" else normalize(x, norm, dim)

@@ -1,7 +1,10 @@
-"""What each operation on children ``(B, I, Di)`` and matrices ``(K, D, I, Di)`` means, in plain PyTorch.
+"""What each operation on children ``(B, I, Di)`` and matrices ``(K, D, T, Di)`` means, in plain PyTorch.
 
-These form the votes. Every faster form is tested against them, and they supply its higher derivatives.
+Child i takes the matrices ``i % T``. These functions materialise the votes. Every faster form is tested
+against them, and they supply its higher derivatives.
 """
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,76 +12,81 @@ from torch import Tensor
 from somcaps.ops import norms
 from somcaps.ops.winners import neighbourhood, rank_masks, shares
 
+if TYPE_CHECKING:
+    from somcaps.ops.rule import SoftRule
+
 
 def form_votes(children: Tensor, weight: Tensor, shared: bool = False) -> Tensor:
     """Return the votes ``(B, I, K, D)`` or, if every parent sees them all, ``(B, I * K, 1, D)``."""
-    matrices = weight.flatten(0, 1).permute(1, 2, 0)
-    votes = torch.bmm(children.transpose(0, 1), matrices).transpose(0, 1).unflatten(2, weight.shape[:2])
+    (batch, count, _), (columns, dim, types, _) = children.shape, weight.shape
+    by_type = children.unflatten(1, (count // types, types)).flatten(0, 1).transpose(0, 1)
+    votes = torch.bmm(by_type, weight.flatten(0, 1).permute(1, 2, 0))
+    votes = votes.transpose(0, 1).reshape(batch, count, columns, dim)
     return votes.flatten(1, 2).unsqueeze(2) if shared else votes
 
 
-def soft_step(
+def similarity(children: Tensor, weight: Tensor, parents: Tensor) -> Tensor:
+    """Return each vote's inner product with its parent in ``(B, J, D)``, as ``(I, J, B)``."""
+    return (form_votes(children, weight) * parents.unsqueeze(1)).sum(-1).permute(1, 2, 0)
+
+
+def weighted_sum(children: Tensor, weight: Tensor, couplings: Tensor) -> Tensor:
+    """Return each sample's sum of its votes times ``couplings`` ``(I, J, B)``, as ``(B, J, D)``."""
+    return (form_votes(children, weight) * couplings.permute(2, 0, 1).unsqueeze(-1)).sum(1)
+
+
+def distances(children: Tensor, weight: Tensor, parents: Tensor | None) -> Tensor:
+    """Return each vote's squared distance from its parent in ``(B, J, D)``, or from 0, as ``(I, J, B)``."""
+    votes = form_votes(children, weight)
+    return (votes if parents is None else votes - parents.unsqueeze(1)).square().sum(-1).permute(1, 2, 0)
+
+
+def iterate(
     children: Tensor,
     weight: Tensor,
-    parents: Tensor | None,
-    bias: Tensor | None,
+    start: Tensor | None,
     weights: Tensor | None,
-    norm: str | None,
-    raw_sum: bool,
-    detach: bool,
+    bias: Tensor | None,
+    numbers: Tensor | None,
+    vote_norm: str | None,
+    rule: "SoftRule",
 ) -> tuple[Tensor, Tensor]:
-    """Share each child's votes among the parents, and add up what each parent wins::
-
-        u = normalize(v, norm)
-        A[b, i] = weights[b, i] * softmax over j of (u[b, i, j] . parents[b, j] + bias[b, j])
-        won[b, j] = sum over i of A[b, i, j] * u[b, i, j]
-        mass[b, j] = sum over i of A[b, i, j]
+    """Run a whole `SoftRule`. By distance it takes one step, which has a ``start``.
 
     Args:
         children: Shape ``(B, I, Di)``.
-        weight: Shape ``(J, D, I, Di)``.
-        parents: Shape ``(B, J, D)`` or ``(J, D)``. None puts 1 in place of the softmax.
-        bias: Shape ``(B, J)``; -inf marks an absent parent, and a sample may have no other.
-        weights: Shape ``(B, I)``.
-        norm: "squash", "tanh", "unit" or None.
-        raw_sum: Add up v in place of u, so that the norm only decides who wins.
-        detach: Treat the softmax as a constant.
+        weight: Shape ``(J, D, T, Di)``.
+        start: Shape ``(B, J, D)`` or ``(J, D)``.
+        weights: How often each child counts, ``(B, I)``.
+        bias: A constant ``(B, J)``: -inf for an absent parent, and otherwise 0.
+        numbers: The rate and the sharpness, in place of the rule's, so that a compiled graph can vary them.
+        vote_norm: A norm of the votes. It cannot go with ``cosine``.
+        rule: The other options.
 
     Returns:
-        ``won`` ``(B, J, D)`` and ``mass`` ``(B, J)``.
+        The capsules ``(B, J, D)``, and their lengths ``(B, J)`` or, by distance, the sums of the couplings.
     """
-    votes = form_votes(children, weight)
-    compared = votes if norm is None else norms.normalize(votes, norm)
-    if parents is None:
-        couplings = torch.ones_like(votes[..., 0])
-    else:
-        couplings = shares((compared * parents.unsqueeze(-3)).sum(-1), bias)
-    if detach:
-        couplings = couplings.detach()
-    if weights is not None:
-        couplings = couplings * weights.unsqueeze(-1)
-    return (couplings.unsqueeze(-1) * (votes if raw_sum else compared)).sum(1), couplings.sum(1)
 
+    def normed(x: Tensor, norm: str | None) -> Tensor:
+        return x if norm is None else norms.normalize(x, norm)
 
-def nearest_step(
-    children: Tensor,
-    weight: Tensor,
-    parents: Tensor,
-    bias: Tensor,
-    weights: Tensor | None,
-    curvature: Tensor,
-    norm: str | None,
-) -> tuple[Tensor, Tensor]:
-    """Return `soft_step` with ``curvature * |u|² / 2`` taken off each logit, for a constant ``curvature``.
-
-    With the parents ``curvature * c`` and the bias ``-curvature * |c|² / 2``, they compete by distance.
-    """
-    votes = form_votes(children, weight)
-    votes = votes if norm is None else norms.normalize(votes, norm)
-    couplings = shares((votes * (parents.unsqueeze(-3) - curvature.detach() / 2 * votes)).sum(-1), bias)
-    if weights is not None:
-        couplings = couplings * weights.unsqueeze(-1)
-    return (couplings.unsqueeze(-1) * votes).sum(1), couplings.sum(1)
+    rate, sharpness = (rule.rate, rule.sharpness) if numbers is None else numbers.detach()
+    votes = normed(form_votes(children, weight), vote_norm)
+    compared = normed(votes, "unit" if rule.cosine else None)
+    parents = origin = votes.new_zeros(weight.shape[:2]) if start is None else normed(start, rule.norm)
+    for step in range(rule.steps):
+        own = parents.unsqueeze(-3)
+        logits = ((compared - own).square() / -2 if rule.metric == "euclidean" else compared * own).sum(-1)
+        couplings = shares(sharpness * logits, bias)
+        if step == 0 and start is None and rule.summed:
+            couplings = torch.ones_like(couplings)
+        couplings = couplings.detach() if rule.detach else couplings
+        couplings = couplings if weights is None else couplings * weights.unsqueeze(-1)
+        won = (couplings.unsqueeze(-1) * votes).sum(1)
+        moved = normed(origin + rate * won, rule.norm)
+        parents = parents + moved if rule.accumulate else moved
+    capsules = normed(won, rule.capsule_norm)
+    return capsules, couplings.sum(1) if rule.metric == "euclidean" else norms.length(capsules)
 
 
 def compete(
@@ -91,7 +99,7 @@ def compete(
     norm: str | None,
     winners: str,
     use_similarity: bool,
-    euclidean: bool = False,
+    euclidean: bool,
 ) -> tuple[Tensor, Tensor]:
     """Let one map ``(J, D)`` compete for the votes of the whole batch; `SOMRouting` describes the options.
 

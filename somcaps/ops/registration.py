@@ -6,37 +6,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from somcaps._precision import no_autocast
+from somcaps._precision import no_autocast, widen
+from somcaps.ops.gpu.trust import trusted
 from somcaps.ops.modes import watched
 
 _LIBRARY = torch.library.Library("somcaps", "FRAGMENT")
 
 
 class Form(NamedTuple):
-    """One back end's kernels. Both return new contiguous tensors, keep nothing and ignore autocast.
+    """One back end's kernels.
 
     Attributes:
-        forward: Takes the operation's arguments to a tuple of tensors.
-        backward: Takes ``(grads, needs, *arguments)`` to a gradient, or None, for each tensor argument.
-            Of ``grads``, only the first is never None.
-        chained: Like ``backward``, for calls that share their first two arguments. It takes
-            ``(carry, last, grads, needs, *arguments)`` and returns the gradients and a new carry. Only the
-            ``last`` to run gives those two gradients, for itself and for all that the carry holds.
+        forward: Takes the operation's arguments to its outputs, followed by any tensors to keep.
+        backward: Takes ``(grads, needs, kept, *arguments)`` to a gradient, or None, for each tensor argument.
+            Of several ``grads``, all but one may be None.
+        kept: Takes the arguments to the shapes of the kept tensors, for a tracer.
+        axes: For GPU kernels, the tensors' axes, with which `somcaps.ops.gpu.trust` checks them first.
     """
 
     forward: Callable[..., Sequence[Tensor]]
     backward: Callable[..., Sequence[Tensor | None]] | None = None
-    chained: Callable[..., tuple[Sequence[Tensor | None], Any]] | None = None
-
-
-class Chain:
-    """Links calls of one operation on the same first two arguments, which then find their gradients together.
-
-    Each call hands the next a token, so autograd runs them backward in turn, and the token's gradient bears
-    the form's carry.
-    """
-
-    token: Tensor | None = None
+    kept: Callable[..., Sequence[Sequence[int]]] = lambda *arguments: ()
+    axes: str | None = None
 
 
 class Operator:
@@ -48,6 +39,8 @@ class Operator:
         outputs: How many tensors it returns.
         reference: The plain PyTorch form. It gives the shapes to a tracer, and the higher derivatives.
         forms: By back end.
+        kept: How many tensors a form keeps when a tracer sees it.
+        options: A named tuple that is the last argument. The signature spells out its fields.
     """
 
     def __init__(
@@ -57,115 +50,138 @@ class Operator:
         outputs: int,
         reference: Callable[..., Any],
         forms: Mapping[str, Form],
+        kept: int = 0,
+        options: Any = None,
     ) -> None:
-        self.reference, self.forms = reference, forms
+        self.reference, self.forms, self.options = reference, forms, options
         self.outputs, self.num_tensors = outputs, signature.count("Tensor")
         self.differentiable = all(form.backward for form in forms.values())
-        results = ", ".join(["Tensor"] * outputs)
-        self.forward = _define(
-            name, f"(str backend, {signature}) -> ({results})", self._forward, self._shapes
-        )
+        schema = f"(str backend, {signature}) -> ({', '.join(['Tensor'] * (outputs + kept))})"
+        self.forward = _define(name, schema, self._forward, self._shapes)
         if self.differentiable:
-            schema = f"(str backend, Tensor?[] grads, bool[] needs, {signature}) -> Tensor[]"
+            schema = f"(str backend, Tensor?[] grads, bool[] needs, Tensor[] kept, {signature}) -> Tensor[]"
             self.backward = _define(f"{name}_backward", schema, self._backward, _like_needed)
-            torch.library.register_autograd(self.forward, self._traced_gradients, setup_context=self._keep)
+            torch.library.register_autograd(self.forward, self._traced_gradients, setup_context=self._traced)
 
     def __call__(self, backend: str, *arguments: Any) -> Any:
-        if self._recorded(arguments):
-            return _Eager.apply(None, self, False, backend, *arguments)
-        return self._unrecorded(backend, *arguments)
+        form = self.forms[backend]
+        if form.axes and not trusted((form.forward, form.backward, self.reference), form.axes, arguments):
+            return self.reference(*_widened(arguments))
+        if torch.compiler.is_compiling():
+            found = _several(self.forward(backend, *self._flat(arguments)))
+        elif self.differentiable and torch.is_grad_enabled() and _any_grad(arguments[: self.num_tensors]):
+            found = _Eager.apply(self, backend, *arguments)  # quicker than the library's own function
+        else:
+            found = self.run(backend, arguments)
+        return found[0] if self.outputs == 1 else found[: self.outputs]
 
-    def _unrecorded(self, *inputs: Any) -> Any:
-        """Run the forward form. The way through torch's dispatcher costs more than a small kernel."""
-        return self.forward(*inputs) if watched() else self._forward(*inputs)
-
-    def chained(self, chain: Chain, backend: str, *arguments: Any) -> Any:
-        """Call the operation as the next of a chain."""
-        if self.forms[backend].chained is None or not self._recorded(arguments) or watched():
-            return self(backend, *arguments)
-        if not (arguments[0].requires_grad or arguments[1].requires_grad):
-            return self(backend, *arguments)
-        *found, chain.token = _Eager.apply(chain.token, self, True, backend, *arguments)
-        return found
-
-    def _recorded(self, arguments: Sequence[Any]) -> bool:
-        """Return whether eager autograd records this call. Its own function is quicker than the library's."""
-        if torch.compiler.is_compiling() or not (self.differentiable and torch.is_grad_enabled()):
-            return False
-        return any(x is not None and x.requires_grad for x in arguments[: self.num_tensors])
-
-    def _forward(self, backend: str, *arguments: Any) -> Any:
-        found = self.forms[backend].forward(*arguments)
-        return tuple(found) if self.outputs > 1 else found[0]
-
-    def _shapes(self, backend: str, *arguments: Any) -> Any:
+    def run(self, backend: str, arguments: Sequence[Any]) -> Sequence[Tensor]:
+        """Run a forward form. The way through torch's dispatcher costs more than a small kernel."""
+        if backend != "torch" and watched():
+            return _several(self.forward(backend, *self._flat(arguments)))
         with no_autocast(arguments[0].device):
-            found = self.reference(*arguments)
-        return (
-            tuple(x.new_empty(x.shape) for x in found) if self.outputs > 1 else found.new_empty(found.shape)
-        )
+            return self.forms[backend].forward(*arguments)
 
-    def _backward(self, backend: str, grads: Any, needs: list[bool], *arguments: Any) -> list[Tensor]:
+    def keep(self, ctx: Any, backend: str, arguments: Sequence[Any], found: Sequence[Tensor]) -> None:
+        """Save what `gradients` needs."""
+        ctx.backend, ctx.options = backend, arguments[self.num_tensors :]
+        ctx.save_for_backward(*arguments[: self.num_tensors], *found[self.outputs :])
+
+    def gradients(self, ctx: Any, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Sequence[Any]:
+        """Return a gradient, or None, for each tensor argument."""
+        saved, present = ctx.saved_tensors, [grad for grad in grads if grad is not None]
+        arguments, kept = (*saved[: self.num_tensors], *ctx.options), list(saved[self.num_tensors :])
+        if not present:
+            return [None] * len(needs)
+        if torch.is_grad_enabled() or not (watched() or all(map(_has_memory, present))):
+            return _spread(self._by_reference(arguments, grads, needs), needs)
+        if torch.compiler.is_compiling() or (ctx.backend != "torch" and watched()):
+            return _spread(
+                self.backward(ctx.backend, list(grads), needs, kept, *self._flat(arguments)), needs
+            )
+        with no_autocast(saved[0].device):
+            return self.forms[ctx.backend].backward(grads, needs, kept, *arguments)  # type: ignore[misc]
+
+    def _by_reference(
+        self, arguments: Sequence[Any], grads: Sequence[Tensor | None], needs: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        """Return the needed gradients by plain PyTorch, which can be differentiated or batched in turn."""
+        again = torch.is_grad_enabled()
+        with torch.enable_grad(), no_autocast(arguments[0].device):
+            # Fresh views, since one argument may have been computed from another.
+            arguments = [x.view_as(x) if isinstance(x, Tensor) else x for x in arguments]
+            pairs = zip(_several(self.reference(*_widened(arguments))), grads, strict=True)
+            live = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
+            wanted = [x for x, needed in zip(arguments, needs, strict=False) if needed]
+            outs, seeds = [out for out, _ in live], [grad for _, grad in live]
+            if not live:
+                return [torch.zeros_like(x) for x in wanted]
+            return torch.autograd.grad(outs, wanted, seeds, create_graph=again, materialize_grads=True)
+
+    # What follows serves `torch.ops`, whose arguments are flat and whose results are contiguous.
+
+    def _flat(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return arguments if self.options is None else (*arguments[:-1], *arguments[-1])
+
+    def _nested(self, flat: Sequence[Any]) -> Sequence[Any]:
+        if self.options is None:
+            return flat
+        count = len(self.options._fields)
+        return *flat[:-count], self.options(*flat[-count:])
+
+    def _forward(self, backend: str, *flat: Any) -> Any:
+        with no_autocast(flat[0].device):
+            found = self.forms[backend].forward(*self._nested(flat))
+        found = [x.clone() if x.storage_offset() else x for x in map(Tensor.contiguous, found)]
+        return tuple(found) if len(found) > 1 else found[0]
+
+    def _shapes(self, backend: str, *flat: Any) -> Any:
+        arguments = self._nested(flat)
+        with no_autocast(flat[0].device):
+            found = [x.new_empty(x.shape) for x in _several(self.reference(*_widened(arguments)))]
+        found += [found[0].new_empty(shape) for shape in self.forms[backend].kept(*arguments)]
+        return tuple(found) if len(found) > 1 else found[0]
+
+    def _backward(self, backend: str, grads: Any, needs: list[bool], kept: Any, *flat: Any) -> list[Tensor]:
         kernel: Any = self.forms[backend].backward
-        return [grad for grad, needed in zip(kernel(grads, needs, *arguments), needs, strict=True) if needed]
+        with no_autocast(flat[0].device):
+            found = kernel(grads, needs, kept, *self._nested(flat))
+        return [grad.contiguous() for grad, needed in zip(found, needs, strict=True) if needed]
 
-    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
-        ctx.backend, ctx.options = inputs[0], inputs[1 + self.num_tensors :]
-        ctx.save_for_backward(*inputs[1 : 1 + self.num_tensors])
+    def _traced(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        self.keep(ctx, inputs[0], self._nested(inputs[1:]), _several(output))
 
     def _traced_gradients(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        needs = list(ctx.needs_input_grad[1 : 1 + self.num_tensors])
-        if torch.is_grad_enabled():
-            found = self.by_reference(ctx, grads, needs)
-        else:
-            found = self.backward(ctx.backend, list(grads), needs, *ctx.saved_tensors, *ctx.options)
-        return None, *_spread(found, needs), *[None] * len(ctx.options)
-
-    def by_reference(self, ctx: Any, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor]:
-        """Return the needed gradients by plain PyTorch, which can be differentiated or batched in turn."""
-        again, saved = torch.is_grad_enabled(), ctx.saved_tensors
-        with torch.enable_grad(), no_autocast(saved[0].device):
-            # Fresh views, since one argument may have been computed from another.
-            tensors = [None if x is None else x.view_as(x) for x in saved]
-            found = self.reference(*tensors, *ctx.options)
-            pairs = zip(found if self.outputs > 1 else [found], grads, strict=True)
-            live = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
-            wanted = [x for x, needed in zip(tensors, needs, strict=True) if needed and x is not None]
-            outs, seeds = [out for out, _ in live], [grad for _, grad in live]
-            parts = (
-                torch.autograd.grad(outs, wanted, seeds, create_graph=again, allow_unused=True)
-                if live
-                else ()
-            )
-        return [
-            torch.zeros_like(x) if not parts or parts[index] is None else parts[index]
-            for index, x in enumerate(wanted)
-        ]
+        found = self.gradients(ctx, grads[: self.outputs], list(ctx.needs_input_grad[1:][: self.num_tensors]))
+        return None, *found, *[None] * len(self._flat(ctx.options))
 
 
-def _define(
-    name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None
-) -> Any:
+def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    if fake is not None:
-        torch.library.register_fake(f"somcaps::{name}", fake, lib=_LIBRARY)
+    torch.library.register_fake(f"somcaps::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.somcaps, name).default
 
 
-def _like_needed(backend: str, grads: Any, needs: Sequence[bool], *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, needed in zip(arguments, needs, strict=False) if needed]
+def _several(found: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (found,) if isinstance(found, Tensor) else found
+
+
+def _widened(arguments: Sequence[Any]) -> Sequence[Any]:
+    return widen(arguments[0]), *arguments[1:]  # the GPU kernels take children in half precision
+
+
+def _any_grad(tensors: Sequence[Tensor | None]) -> bool:
+    return any(x is not None and x.requires_grad for x in tensors)
+
+
+def _like_needed(backend: str, grads: Any, needs: Sequence[bool], kept: Any, *flat: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, needed in zip(flat, needs, strict=False) if needed]
 
 
 def _spread(found: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
     each = iter(found)
     return [next(each) if needed else None for needed in needs]
-
-
-def _added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    if a is None or b is None:
-        return b if a is None else a
-    return a + b
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -179,39 +195,13 @@ def _has_memory(tensor: Tensor) -> bool:
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Tensor | None, operator: Operator, chained: bool, *inputs: Any) -> Any:
-        ctx.operator, ctx.chained, ctx.follows = operator, chained, token is not None
+    def forward(ctx: Any, operator: Operator, backend: str, *arguments: Any) -> Any:
+        ctx.operator, found = operator, operator.run(backend, arguments)
         ctx.set_materialize_grads(False)
-        operator._keep(ctx, inputs)
-        found = operator._unrecorded(*inputs)
-        ctx.shape = (found[0] if operator.outputs > 1 else found).shape
-        return (*found, found[0].new_empty(0)) if chained else found
+        operator.keep(ctx, backend, arguments, found)
+        return tuple(found[: operator.outputs])
 
     @staticmethod
-    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
-        operator: Operator = ctx.operator
-        form: Any = operator.forms[ctx.backend]
-        grads, token = list(given[: operator.outputs]), given[-1] if ctx.chained else None
-        carry = None if token is None else token.__dict__.pop("carry")
-        needs = list(ctx.needs_input_grad[4 : 4 + operator.num_tensors])
-        present = [grad for grad in grads if grad is not None]
-        plain = torch.is_grad_enabled() or not all(map(_has_memory, present))
-        found: Sequence[Tensor | None] = [None] * len(needs)
-        if present and plain:
-            found, grads = _spread(operator.by_reference(ctx, grads, needs), needs), [None] * len(grads)
-        token = None
-        if carry is not None or (present and not plain):
-            saved = ctx.saved_tensors
-            grads[0] = saved[0].new_zeros(ctx.shape) if grads[0] is None else grads[0]
-            arguments = grads, needs, *saved, *ctx.options
-            if watched() and carry is None:
-                more = _spread(operator.backward(ctx.backend, *arguments), needs)
-            elif ctx.chained:
-                more, carry = form.chained(carry, not ctx.follows, *arguments)
-                if ctx.follows:
-                    token = saved[0].new_empty(0)
-                    token.carry = carry
-            else:
-                more = form.backward(*arguments)
-            found = [_added(a, b) for a, b in zip(found, more, strict=True)]
-        return token, None, None, None, *found, *[None] * len(ctx.options)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = list(ctx.needs_input_grad[2 : 2 + ctx.operator.num_tensors])
+        return None, None, *ctx.operator.gradients(ctx, grads, needs), *[None] * len(ctx.options)

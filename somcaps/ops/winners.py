@@ -11,6 +11,8 @@ from somcaps.ops import modes
 
 Winners = Literal["hard", "softmax", "tanh"]
 WINNERS: tuple[Winners, ...] = get_args(Winners)
+Metric = Literal["dot", "euclidean"]
+METRICS: tuple[Metric, ...] = get_args(Metric)
 
 
 class Contest(NamedTuple):
@@ -19,18 +21,7 @@ class Contest(NamedTuple):
     thetas: Sequence[float]
     winners: Winners
     use_similarity: bool
-    euclidean: bool = False
-
-
-def centred(parents: Tensor) -> tuple[Tensor, Tensor]:
-    """Return ``d`` and ``bias`` ``(..., J)`` such that ``v . d + bias`` is ``-|v - parents|² / 2``.
-
-    That holds up to a term which all parents share. Taken about the parents' mean, it does not cancel far
-    from the origin, as ``v . c - |c|² / 2`` does.
-    """
-    centre = parents.detach().mean(-2, keepdim=True)
-    offsets = parents - centre
-    return offsets, -(offsets * (centre + offsets / 2)).sum(-1)
+    metric: Metric = "dot"
 
 
 def _batch_last(x: Tensor) -> Tensor:
@@ -84,6 +75,15 @@ def rank_masks(similarity: Tensor, ranks: int, winners: str) -> list[Tensor]:
         priority = torch.addcmul(priority, priority, masks[-1], value=-1)
         masks.append(_best(rest, priority))
     return [_batch_first(mask, similarity) for mask in masks]
+
+
+def as_tensor(numbers: Sequence[float], like: Tensor) -> Tensor:
+    """Return these numbers on a device, with no copy from the host."""
+    if len(numbers) == 1 and not torch.compiler.is_compiling():
+        return like.new_full((1,), numbers[0], dtype=torch.float32)
+    # Sums, which a compiler follows through a schedule, where it would fix the entries of a new tensor.
+    zero = like.new_zeros((), dtype=torch.float32)
+    return torch.stack([zero + number for number in numbers])
 
 
 def scaled(x: Tensor, factor: float | Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from somcaps._options import Option, optional
 from somcaps.functional import length, normalize
 from somcaps.routed import Routed
 from somcaps.routing.soft import SoftRouter
-from somcaps.votes import Votes
+from somcaps.votes import SoftRule, Votes
 
 
 class SelfAttentionRouting(SoftRouter):
@@ -72,10 +72,11 @@ class SelfAttentionRouting(SoftRouter):
     def stack_gain(self) -> float:
         return 1.5 * self.num_parents  # its curve, unlike squash, does not square a short length
 
-    def _last_parents(self, votes: Votes) -> Tensor:
+    def _rule(self, votes: Votes) -> SoftRule:
         if self.num_votes is not None and votes.shape[1] != self.num_votes:
             raise ValueError(f"votes must number num_votes={self.num_votes} a sample, got {votes.shape[1]}")
-        return votes.sum() / math.sqrt(self.dim)
+        # The first step sums the votes, and the second compares each vote with that sum.
+        return SoftRule(2, summed=True, sharpness=1 / math.sqrt(self.dim))
 
     def assign(self, votes: Votes) -> Tensor:
         couplings, prior = super().assign(votes), self.prior
@@ -83,10 +84,10 @@ class SelfAttentionRouting(SoftRouter):
 
     def route(self, votes: Votes) -> Routed:
         if self._assigns_as(SelfAttentionRouting):
-            total, prior = self._last_step(votes), self.prior
+            total, prior = votes.iterate(self._rule(votes)).capsules, self.prior
             total = total if prior is None else total + votes.common_sum(prior.to(votes.dtype))
         else:
-            total = self._won(votes)
+            total = votes.weighted_sum(self.assign(votes))
         # 1 - exp(-n), in a form that keeps small values in ONNX too, which has no expm1. For large n the
         # plain form keeps the small gradient.
         size = length(total)

@@ -10,17 +10,14 @@ from torch import Tensor
 from somcaps._checks import check_floats, check_int, check_mask, check_number, check_shape
 from somcaps._options import Configured, Option, optional
 from somcaps._precision import as_type, autocasting, no_autocast
+from somcaps._released import check_option as _check_option  # noqa: F401 (format 1 names it here)
+from somcaps._released import upgrade
 from somcaps.routed import Routed
 from somcaps.routing.weighting import spare_weightless, weigh
 from somcaps.votes import FactoredVotes, StoredVotes, Votes
 from somcaps.votes.base import zero_absent
 
 T = TypeVar("T")
-
-
-def _check_option(check: Callable[..., T], name: str, limits: tuple, keywords: dict, value: Any) -> T:
-    """Routers that were pickled in format 1 name this function."""
-    return check(name, value, *limits, **keywords)
 
 
 class Router(Configured):
@@ -50,12 +47,14 @@ class Router(Configured):
     takes_shared_votes: bool = False
     #: Whether its capsules depend on the sample, so that further layers can be built on them.
     per_sample: ClassVar[bool] = True
-    #: Whether it heeds `Votes.weights`. A subclass that writes its own `route` or `assign` must say so again.
+    #: Whether it supports `Votes.weights`. A subclass with its own `route` or `assign` must say so again.
     takes_weights: ClassVar[bool] = False
-    #: Whether it heeds `Votes.parent_mask`; likewise.
+    #: Whether it supports `Votes.parent_mask`; likewise.
     takes_parent_mask: ClassVar[bool] = False
 
     total_weight: float | None = None
+    #: Called with the votes of each pass, before `route`. Unlike a forward hook, it keeps the vote-free path.
+    votes_hook: Callable[[Votes], None] | None = None
 
     _options: ClassVar = {
         "num_parents": Option(check_int),
@@ -96,9 +95,9 @@ class Router(Configured):
         return check(name, value, *limits, **keywords)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored = state.pop("_checks", {})  # format 1 kept the checks with each router
+        checks = upgrade(state)
         super().__setstate__(state)
-        for check, name, limits, keywords in (each.args for each in stored.values()):
+        for check, name, limits, keywords in checks:
             if name not in self._known:
                 self._checked(check, name, getattr(self, name), *limits, **keywords)
 
@@ -137,7 +136,7 @@ class Router(Configured):
         """
         votes = self._weighed(votes, mask, weights, parent_mask)
         with torch.no_grad(), no_autocast(votes.device):
-            return votes._counted(self.assign(votes)).contiguous()
+            return votes.counted(self.assign(votes)).contiguous()
 
     def forward(
         self,
@@ -150,6 +149,8 @@ class Router(Configured):
         votes = self._weighed(votes, mask, weights, parent_mask)
         dtype = votes.dtype if autocasting(votes.device) else votes.source_dtype
         with no_autocast(votes.device):
+            if self.votes_hook is not None:
+                self.votes_hook(votes)
             routed = self.route(votes)
         name, batch = f"{type(self).__name__}.route", votes.shape[0]
         if not isinstance(routed, Routed):
@@ -159,19 +160,6 @@ class Router(Configured):
         if votes.parent_mask is None:
             return routed
         return type(routed)(*[zero_absent(x, votes.parent_mask) for x in routed])
-
-    def _present_parents(self, votes: Votes) -> Tensor | int:
-        """Return how many parents share the votes: J or, with a mask, ``(B, 1)`` and at least 1."""
-        if votes.parent_mask is None:
-            return self.num_parents
-        return votes.parent_mask.sum(1, keepdim=True).clamp_min(1).to(votes.dtype)
-
-    def _equal_shares(self, votes: Votes) -> Tensor:
-        """Return the couplings ``(B, N, J)`` that favour no parent."""
-        shape = (*votes.shape[:2], self.num_parents)
-        if votes.parent_mask is None:
-            return torch.full(shape, 1 / self.num_parents, dtype=votes.dtype, device=votes.device)
-        return (votes.parent_mask / self._present_parents(votes)).unsqueeze(1).expand(shape)
 
     def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
         """Give the outputs their type, and a layout on which ``.view`` works."""
@@ -201,7 +189,7 @@ class Router(Configured):
 
     def _refuse(self, given: str, name: str) -> None:
         raise TypeError(
-            f"{type(self).__name__} got {given}, which its rule may not heed. If it heeds Votes.{name}, set "
+            f"{type(self).__name__} got {given}, which its rule may not support. If it does, set "
             f"takes_{name} = True in its class; docs/custom-routers.md says what that takes"
         )
 

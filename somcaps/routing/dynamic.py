@@ -7,10 +7,19 @@ from torch import Tensor, nn
 
 from somcaps._checks import check_dtype, check_flag, check_floats, check_int
 from somcaps._options import Option
-from somcaps.functional import length, squash
-from somcaps.routed import Routed
 from somcaps.routing.soft import SoftRouter
-from somcaps.votes import Votes
+from somcaps.votes import SoftRule, Votes
+
+
+def dynamic_routing(iterations: int, detach: bool) -> SoftRule:
+    """Return Procedure 1 of Sabour et al. Each step is ``c = softmax(b)`` and ``s = sum of c * V``."""
+    return SoftRule(
+        iterations,
+        norm="squash",  # v = squash(s)
+        accumulate=True,  # b += V . v, so b is V . (the sum of the v so far), and is never stored
+        detach=detach,
+        capsule_norm="squash",
+    )
 
 
 class DynamicRouting(SoftRouter):
@@ -38,7 +47,6 @@ class DynamicRouting(SoftRouter):
         torch.Size([4, 3])
     """
 
-    takes_weights = takes_parent_mask = True
     _started = False
     logits: Tensor
 
@@ -77,36 +85,18 @@ class DynamicRouting(SoftRouter):
         if self._started:
             nn.init.normal_(self.logits)
 
-    def assign(self, votes: Votes) -> Tensor:
+    def _rule(self, votes: Votes) -> SoftRule:
+        return dynamic_routing(self.iterations, self.detach)
+
+    def _logits(self, votes: Votes) -> Tensor | None:
         if not self._started:
-            return super().assign(votes)
-        logits = self.logits
-        if votes.shape[1] > len(logits):
-            raise ValueError(
-                f"votes must number at most the {len(logits)} rows of logits, got {votes.shape[1]}"
-            )
-        logits = logits[: votes.shape[1]].to(votes.dtype).expand(votes.shape[0], -1, -1)
-        for _ in range(self.iterations - 1):
-            logits = logits + votes.similarity(squash(votes.weighted_sum(votes.softmax(logits))))
-        return votes.softmax(logits)
-
-    def _last_parents(self, votes: Votes) -> Tensor | None:
-        if self.iterations == 1:
             return None
-        # The logits are linear in the capsules, so add the capsules up and never store the logits.
-        total = squash(self._equal_sum(votes))
-        for _ in range(self.iterations - 2):
-            total = total + squash(votes.soft_step(total))
-        return total
-
-    def route(self, votes: Votes) -> Routed:
-        if not self._started and (self.iterations == 1 or self._assigns_as(DynamicRouting)):
-            won = self._last_step(votes, self.detach)
-        else:
-            couplings = self.assign(votes.detach() if self.detach else votes)
-            won = votes.weighted_sum(couplings.detach() if self.detach and self._started else couplings)
-        capsules = squash(won)
-        return Routed(length(capsules), capsules)
+        if votes.shape[1] > len(self.logits):
+            raise ValueError(
+                f"votes must number at most the {len(self.logits)} rows of logits, got {votes.shape[1]}"
+            )
+        logits = self.logits[: votes.shape[1]].to(votes.dtype)
+        return logits.detach() if self.detach else logits
 
     def extra_repr(self) -> str:
         start = f", logits={tuple(self.logits.shape)}" if self._started else ""

@@ -12,7 +12,7 @@ from somcaps.functional import normalize
 from somcaps.functional.som import divisor
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
-from somcaps.votes import Votes
+from somcaps.votes import SoftRule, Votes
 from somcaps.votes.moments import moments_of
 
 # Added to the mass of a parent, which may win nothing.
@@ -137,7 +137,7 @@ class EMRouting(Router):
         moments, activations, scale = self._split(votes)
         beta_a, beta_u = self.beta_a.to(votes.dtype), self.beta_u.to(votes.dtype)
         floor = beta_a.new_zeros(()) + self.min_variance
-        shares = self._equal_shares(votes)
+        shares = votes.assign(SoftRule(1))  # equal ones
         for step in range(1, self.iterations + 1):
             weights = shares * activations.unsqueeze(-1)
             mass = weights.sum(1)
@@ -161,9 +161,10 @@ class EMRouting(Router):
 
     def _split(self, votes: Votes) -> tuple[Votes, Tensor, Tensor]:
         """Return the poses beside their squares, the activations ``(B, N)``, and the poses' unit."""
-        moments, present = moments_of(votes), self._present_parents(votes)
+        moments, mask = moments_of(votes), votes.parent_mask
+        present = self.num_parents if mask is None else mask.sum(1, keepdim=True).clamp_min(1).to(votes.dtype)
         lengths = moments.lengths()
-        activations = votes._counted_once() if self.poses else lengths * votes._counted_once()
+        activations = votes.counts() if self.poses else lengths * votes.counts()
         activations = activations / divisor(activations.sum(1, keepdim=True))
         if self.poses:
             lengths = (activations * lengths).sum(1, keepdim=True)

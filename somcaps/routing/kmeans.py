@@ -3,14 +3,22 @@
 from typing import ClassVar, Literal
 
 import torch
-from torch import Tensor
 
 from somcaps._checks import check_choice, check_int
 from somcaps._options import Option
-from somcaps.functional import length, normalize, squash
-from somcaps.routed import Routed
 from somcaps.routing.soft import SoftRouter
-from somcaps.votes import Votes
+from somcaps.votes import SoftRule, Votes
+
+
+def kmeans_routing(iterations: int, cosine: bool) -> SoftRule:
+    """Return the rule of Ren and Lu. Each step is ``c = softmax(V . s / |s|)`` and ``s = sum of c * V``."""
+    return SoftRule(
+        1 + iterations,
+        summed=True,  # at first, s = sum of V
+        norm="unit",  # s / |s|
+        cosine=cosine,  # V / |V| in the softmax
+        capsule_norm="squash",
+    )
 
 
 class KMeansRouting(SoftRouter):
@@ -36,8 +44,6 @@ class KMeansRouting(SoftRouter):
         torch.Size([4, 10])
     """
 
-    takes_weights = takes_parent_mask = True
-
     _options: ClassVar = {
         "iterations": Option(check_int),
         "similarity": Option(check_choice, ("cosine", "dot")),
@@ -58,18 +64,8 @@ class KMeansRouting(SoftRouter):
         self.iterations = iterations
         self.similarity = similarity
 
-    def _by_cosine(self) -> bool:
-        return self.similarity == "cosine"
-
-    def _last_parents(self, votes: Votes) -> Tensor:
-        centres = votes.sum()
-        for _ in range(self.iterations - 1):
-            centres = votes.soft_step(normalize(centres, "unit"), cosine=self._by_cosine())
-        return normalize(centres, "unit")
-
-    def route(self, votes: Votes) -> Routed:
-        capsules = squash(self._won(votes))
-        return Routed(length(capsules), capsules)
+    def _rule(self, votes: Votes) -> SoftRule:
+        return kmeans_routing(self.iterations, self.similarity == "cosine")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, iterations={self.iterations}, similarity={self.similarity!r}"

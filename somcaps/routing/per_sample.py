@@ -11,12 +11,13 @@ from somcaps._checks import check_choice, check_int, check_number
 from somcaps._options import Option
 from somcaps.functional import length, normalize
 from somcaps.functional.lattice import Topology
-from somcaps.functional.norms import Norm
-from somcaps.functional.som import Winners, divisor
-from somcaps.ops.winners import scaled
+from somcaps.ops.norms import Norm
+from somcaps.ops.rule import normed
+from somcaps.ops.update import Update, divisor, move, settle
+from somcaps.ops.winners import Contest, Metric, Winners, scaled
 from somcaps.routed import Routed
-from somcaps.routing.som_rule import DEFAULTS, Metric, SOMRouter
-from somcaps.votes import Votes
+from somcaps.routing.som_rule import DEFAULTS, Lattice, SOMRouter
+from somcaps.votes import SoftRule, Votes
 
 _DEFAULTS = {
     "batch": DEFAULTS | {"iterations": 2, "winners": "softmax", "reduction": "sum"},
@@ -28,6 +29,42 @@ _UNUSED: dict[str, dict[str, Any]] = {
     "batch": {"radical": False, "use_win_ratio": False, "parent_norm": None},
     "literal": {"sharpness": _SHARPNESS, "capsule_norm": None},
 }
+
+
+def batch_rule(votes: Votes, start: Tensor, rule: SoftRule, contest: Contest, lattice: Lattice) -> Tensor:
+    """Return the parents of the last iteration: `Votes.iterate`'s loop, for any winners and any lattice."""
+    parents = start = normed(start, rule.norm)
+    for _ in range(rule.steps - 1):
+        won, mass = lattice.spread(*_win(votes, parents, rule, contest), votes.parent_mask)
+        parents = rule.move(start, parents, won, mass)
+    return parents
+
+
+def _win(votes: Votes, parents: Tensor, rule: SoftRule, contest: Contest) -> tuple[Tensor, Tensor | None]:
+    """Return `Votes.step` for any winners."""
+    if contest.winners == "hard" or contest.use_similarity:
+        pull, _ = votes.ranking(parents, *contest, rule.sharpness)
+        return votes.weighted_sum(pull), None if rule.metric == "dot" else votes.mass(pull)
+    won, mass = votes.step(rule, parents)
+    won = won if contest.winners == "softmax" else 2 * won - votes.sum()
+    # Soft winners have no ranks, so the thetas add up. torch 2.7 would fix a sum of floats.
+    theta = sum(contest.thetas, won.new_zeros(()) if torch.compiler.is_compiling() else 0.0)
+    return scaled(won, theta), None if mass is None else scaled(mass, theta)
+
+
+def literal_rule(
+    votes: Votes, parents: Tensor, iterations: int, contest: Contest, lattice: Lattice, update: Update
+) -> Tensor:
+    """Return each sample's parents after this many iterations of the thesis's rule on its own votes."""
+    count = votes.count()
+    wins = count.new_zeros(())
+    for _ in range(iterations):
+        pull, masks = votes.ranking(parents, *contest)
+        wins = sum([votes.mass(mask) for mask in masks], wins)
+        won, mass = lattice.spread(votes.weighted_sum(pull), votes.mass(pull), votes.parent_mask)
+        moved = move(parents, won, mass, wins, count, votes.parent_mask, update)
+        parents = settle(moved, parents, count > 0, update)
+    return parents
 
 
 class PerSampleSOMRouting(SOMRouter):
@@ -72,6 +109,9 @@ class PerSampleSOMRouting(SOMRouter):
         (torch.Size([4, 10, 16]), False)
     """
 
+    rule: str
+    sharpness: float
+    capsule_norm: Norm | None
     takes_weights = takes_parent_mask = True
 
     _options: ClassVar = {
@@ -106,16 +146,14 @@ class PerSampleSOMRouting(SOMRouter):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim, total_weight=total_weight, device=device, dtype=dtype)
-        self.rule = rule
-        self.sharpness = sharpness
-        self.capsule_norm = capsule_norm
+        super().__init__(num_parents, dim, total_weight=total_weight)
+        self._configure(rule=rule, sharpness=sharpness, capsule_norm=capsule_norm)
         for name, value in {"iterations": iterations, "winners": winners, "reduction": reduction}.items():
             setattr(self, name, _DEFAULTS[rule][name] if value is None else value)
         self._configure(lr=lr, thetas=thetas, radical=radical, use_similarity=use_similarity)
         self._configure(use_win_ratio=use_win_ratio, vote_norm=vote_norm, parent_norm=parent_norm)
         self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius)
-        self.reset_parameters()
+        self._build(device, dtype)
 
     def reset_parameters(self) -> None:
         """Draw a new map. For the Euclidean batch rule all nodes have length 1, so that none is favoured."""
@@ -148,11 +186,6 @@ class PerSampleSOMRouting(SOMRouter):
                 f"winners='tanh' nor negative thetas, got {options['winners']!r} and {options['thetas']}"
             )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_form" in state:  # format 1
-            state["rule"] = state.pop("_form")
-        super().__setstate__(state)
-
     @property
     def stack_gain(self) -> float:
         if self.rule == "literal":
@@ -164,89 +197,48 @@ class PerSampleSOMRouting(SOMRouter):
         return balance if self.capsule_norm is None else 2 * balance
 
     def route(self, votes: Votes) -> Routed:
-        votes = self._prepare(votes)
+        votes, contest = self._prepare(votes), self._contest()
+        start = self._start(votes)
         if self.rule == "literal":
-            parents = self._literal_parents(votes, self.iterations)
-            scores = self._reduce(self._total(votes, parents), votes)
+            parents = literal_rule(votes, start, self.iterations, contest, self._lattice(), self._update())
+            scores = self._reduce(votes.total_similarity(parents, self.metric), votes)
             return Routed(scores, parents.expand(votes.shape[0], -1, -1).clone())
-        if self.metric == "euclidean":
-            won = self._nearest(votes, self._nearest_parents(votes))[0]
+        whole = (
+            self.winners == "softmax"
+            and self._unit_theta
+            and not self.use_similarity
+            and self.lattice is None
+        )
+        if whole and self.reduction == "sum":
+            return votes.iterate(self._soft_rule(self.capsule_norm), start)
+        rule = self._soft_rule()
+        if whole:
+            won = votes.iterate(rule, start).capsules
         else:
-            won = self._won(votes, self._batch_parents(votes))
-        if self.reduction == "mean":
-            won = won / divisor(votes.count()).unsqueeze(-1)
-        capsules = won if self.capsule_norm is None else normalize(won, self.capsule_norm)
+            won, _ = _win(votes, batch_rule(votes, start, rule, contest, self._lattice()), rule, contest)
+        won = won / divisor(votes.count()).unsqueeze(-1) if self.reduction == "mean" else won
+        capsules = normed(won, self.capsule_norm)
         return Routed(length(capsules), capsules)
 
     def assign(self, votes: Votes) -> Tensor:
-        votes = self._prepare(votes)
-        if self.rule == "batch" and self.metric == "euclidean":
-            return self._nearest_pull(votes, self._nearest_parents(votes))
+        votes, contest, lattice = self._prepare(votes), self._contest(), self._lattice()
         if self.rule == "batch":
-            return self._ranking(votes, self._batch_parents(votes))[0]
-        return self._ranking(votes, self._literal_parents(votes, self.iterations - 1))[0]
+            parents = batch_rule(votes, self._start(votes), self._soft_rule(), contest, lattice)
+            return votes.ranking(parents, *contest, self.sharpness)[0]
+        parents = literal_rule(
+            votes, self._start(votes), self.iterations - 1, contest, lattice, self._update()
+        )
+        return votes.ranking(parents, *contest)[0]
 
-    def _ranking(self, votes: Votes, parents: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return votes._contested(parents, self._contest())
-
-    def _won(self, votes: Votes, parents: Tensor) -> Tensor:
-        """Return each parent's sum of the votes times their pull on it."""
-        if self.winners == "hard" or self.use_similarity:
-            return votes.weighted_sum(self._ranking(votes, parents)[0])
-        won = votes.soft_step(parents)
-        won = won if self.winners == "softmax" else 2 * won - votes.sum()
-        return self._times_thetas(won)
-
-    def _times_thetas(self, x: Tensor) -> Tensor:
-        # Soft winners have no ranks, so the thetas add up. torch 2.7 would fix a sum of floats.
-        zero: Any = x.new_zeros(()) if torch.compiler.is_compiling() else 0.0
-        return scaled(x, sum(self._thetas, zero))
+    def _soft_rule(self, capsule_norm: Norm | None = None) -> SoftRule:
+        norm: Norm | None = "unit" if self.metric == "dot" else None
+        return SoftRule(
+            self.iterations, norm, self.lr, self.sharpness, metric=self.metric, capsule_norm=capsule_norm
+        )
 
     def _start(self, votes: Votes) -> Tensor:
-        """Return the map from which the batch rule starts, ``(J, D)`` or ``(B, J, D)``."""
-        parents = self.parents.to(votes.dtype, copy=self.metric != "dot")  # DDP writes to the buffer
-        return normalize(parents, "unit") if self.metric == "dot" else parents
-
-    def _batch_parents(self, votes: Votes) -> Tensor:
-        """Return what the last iteration compares the votes with. The first, on shared parents, is cheap."""
-        start = parents = self._start(votes)
-        for _ in range(self.iterations - 1):
-            won = self._spread(self._won(votes, self.sharpness * parents), votes.parent_mask)
-            parents = normalize(start + scaled(won, self.lr), "unit")
-        return self.sharpness * parents
-
-    def _nearest_pull(self, votes: Votes, parents: Tensor) -> Tensor:
-        logits = scaled(votes._nearness(parents), self.sharpness)
-        return votes._ranked(logits, self._thetas, self.winners, False)[0]
-
-    def _nearest(self, votes: Votes, parents: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `_won` by distance, and each parent's sum of the pulls."""
-        if self.winners == "hard":
-            pull = self._nearest_pull(votes, parents)
-            return votes.weighted_sum(pull), votes.mass(pull)
-        won, mass = votes._nearest_step(parents, self.sharpness, None, None)
-        return self._times_thetas(won), self._times_thetas(mass)
-
-    def _nearest_parents(self, votes: Votes) -> Tensor:
-        """Return what the last iteration measures the votes' distances from."""
-        start = parents = self._start(votes)
-        for _ in range(self.iterations - 1):
-            won, mass = self._spread_both(*self._nearest(votes, parents), votes.parent_mask)
-            parents = (start + scaled(won, self.lr)) / (1 + scaled(mass, self.lr)).unsqueeze(-1)
-        return parents
-
-    def _literal_parents(self, votes: Votes, iterations: int) -> Tensor:
-        """Return each sample's parents after this many iterations."""
-        parents, count = self.parents.to(votes.dtype), votes.count()
-        wins = count.new_zeros(())
-        for _ in range(iterations):
-            pull, masks = self._ranking(votes, parents)
-            wins = sum([votes.mass(mask) for mask in masks], wins)
-            won, mass = self._spread_both(votes.weighted_sum(pull), votes.mass(pull), votes.parent_mask)
-            parents = self._settle(
-                self._move(parents, won, mass, wins, count, votes.parent_mask), parents, count > 0
-            )
-        return parents
+        """Return the map from which each sample starts, ``(J, D)`` or ``(B, J, D)``."""
+        return self.parents.to(votes.dtype, copy=True)  # DDP writes to the buffer
 
     def extra_repr(self) -> str:
         own = f"sharpness={self.sharpness}, capsule_norm={self.capsule_norm!r}"

@@ -27,7 +27,7 @@ class SeededSOMRouting(PerSampleSOMRouting):
         spare = normalize(self.parents.to(votes.dtype), "unit")
         if votes.shape[1] == 0:
             return spare
-        points, weights = votes.tensor().squeeze(2), votes._counted_once().detach()
+        points, weights = votes.tensor().squeeze(2), votes.counts().detach()
         fixed, gain, picks = points.detach(), 2 * weights, []
         for node in range(self.num_parents):
             picks.append(gain.max(1, keepdim=True))

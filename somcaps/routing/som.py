@@ -1,9 +1,8 @@
 """SOM routing with one map for all samples."""
 
-import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -12,27 +11,70 @@ from torch.nn.utils import parametrize
 from somcaps._checks import check_flag
 from somcaps._options import Option
 from somcaps.functional.lattice import Topology
-from somcaps.functional.norms import Norm
-from somcaps.functional.som import Winners, divisor
-from somcaps.ops.winners import Contest
+from somcaps.ops import dispatch
+from somcaps.ops.norms import Norm
+from somcaps.ops.recomputation import read_map
+from somcaps.ops.sync import add_across_ranks
+from somcaps.ops.update import State, Update, commit, log_sizes, move, settle, step_once, warn_of_overshoot
+from somcaps.ops.winners import Contest, Metric, Winners
 from somcaps.routed import MapRouted, Routed
-from somcaps.routing.recomputation import read_map
-from somcaps.routing.som_rule import DEFAULTS, Metric, SOMRouter
-from somcaps.routing.sync import add_across_ranks
-from somcaps.routing.weighting import free_to_read
+from somcaps.routing.som_rule import DEFAULTS, Lattice, SOMRouter
 from somcaps.votes import FactoredVotes, Votes
 
-#: How many times the size of a typical vote, or of 1 if that is more, an entry of the map may become.
-REACH = 1000.0
+
+def som_routing(
+    votes: Votes, start: Tensor, state: State, contest: Contest, lattice: Lattice, update: Update, sync: bool
+) -> Tensor:
+    """Move the map from ``start`` by the thesis's rule, store it, and return a copy."""
+    once = update.iterations == 1 and votes.parent_mask is None and not sync
+    if once and dispatch.fuses(votes.backend, state.parents, start):
+        count = None if votes.mask is None and votes.weights is None else votes.count().detach().sum()
+        sums = _compete(votes, start, contest, lattice)
+        return step_once(state, start, sums, count, votes.sizes(), contest.winners == "tanh", update)
+
+    count, present = _voters(votes)
+    sizes = log_sizes(votes.sizes()) if sync else None
+    own = [] if sizes is None else [count, present.expand(len(start)).to(count.dtype), sizes]
+    parents, wins, peak = start, start.new_zeros(()), start.new_zeros(())
+    for iteration in range(update.iterations):
+        won, tallies = _compete(votes, parents, contest, lattice)
+        if sync:
+            parents, (won, tallies, count, offered, sizes) = add_across_ranks(parents, [won, tallies, *own])
+            start, present = parents if iteration == 0 else start, offered > 0
+        mass, ranks, firsts = tallies.unbind()
+        wins = wins + ranks
+        moved = move(parents, won, mass, wins, count, present, update)
+        parents, peak = settle(moved, parents, present, update), torch.maximum(peak, moved.abs().amax())
+
+    firsts = (firsts + count) / 2 if contest.winners == "tanh" else firsts
+    typical = (lambda: log_sizes(votes.sizes())) if sizes is None else (lambda: sizes)
+    parents, skipped = commit(state, start, parents, peak, firsts, typical, update)
+    if skipped:
+        warn_of_overshoot(mass / count, update)
+    return parents
 
 
-def log_sizes(votes: Votes) -> Tensor:
-    """Return the sum of the logs of the votes' sizes, each at least 1, and how many votes are not zero.
+def _voters(votes: Votes) -> tuple[Tensor, Tensor]:
+    """Return how many votes have a parent to go to, and which parents are offered any, ``(J or 1,)``."""
+    count, mask = votes.count().detach(), votes.parent_mask
+    if mask is None:
+        return count.sum(), count.sum(0) > 0
+    return (count * mask.any(1, keepdim=True)).sum(), (mask & (count > 0)).any(0)
 
-    Their geometric mean is hardly moved by a few huge ones, and its parts add up across processes.
-    """
-    sizes = votes._sizes()
-    return torch.stack([sizes.clamp_min(1).log().sum(), (sizes > 0).to(sizes.dtype).sum()])
+
+def _compete(votes: Votes, parents: Tensor, contest: Contest, lattice: Lattice) -> tuple[Tensor, Tensor]:
+    """Return `Votes.compete`, with the won sums and their masses spread over the lattice."""
+    if lattice.shape is None:
+        return votes.compete(parents, *contest)
+    if votes.parent_mask is None:
+        won, tallies = votes.compete(parents, *contest)
+        won, mass = lattice.spread(won, tallies[0], None)
+        return won, torch.stack([mass, tallies[1], tallies[2]])
+    votes = votes.detach()  # each sample has its own neighbours
+    pull, masks = votes.ranking(parents, *contest)
+    won, mass = lattice.spread(votes.weighted_sum(pull), votes.mass(pull), votes.parent_mask)
+    wins = torch.stack([votes.mass(mask).sum(0) for mask in masks])
+    return won.sum(0), torch.stack([mass.sum(0), wins.sum(0), wins[0]])
 
 
 class SOMRouting(SOMRouter):
@@ -84,6 +126,7 @@ class SOMRouting(SOMRouter):
     win_counts: Tensor
     skipped_updates: Tensor
     _updates: Tensor
+    sync: bool
 
     takes_weights = takes_parent_mask = True
 
@@ -117,19 +160,18 @@ class SOMRouting(SOMRouter):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_parents, dim, total_weight=total_weight, device=device, dtype=dtype)
+        super().__init__(num_parents, dim, total_weight=total_weight)
         self._configure(lr=lr, iterations=iterations, thetas=thetas, winners=winners, radical=radical)
         self._configure(use_similarity=use_similarity, use_win_ratio=use_win_ratio, vote_norm=vote_norm)
         self._configure(parent_norm=parent_norm, reduction=reduction)
         self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius)
-        self.frozen = frozen
-        self.sync = sync
+        self._configure(frozen=frozen, sync=sync)
         if parent_norm is None and (winners == "tanh" or (radical and use_similarity)):
             fate = "winners='tanh' makes the parents overflow"
             if winners != "tanh":
                 fate = "radical with use_similarity shrinks the parents to zero"
             warnings.warn(f"Without a parent_norm, {fate} in training; set parent_norm='unit'.", stacklevel=2)
-        self.reset_parameters()
+        self._build(device, dtype)
 
     def reset_parameters(self) -> None:
         """Draw a new map, and start the counts again."""
@@ -172,12 +214,16 @@ class SOMRouting(SOMRouter):
         parents = read_map(self.parents, self._updates, updating).to(votes.dtype)
         votes = self._prepare(votes)
         if updating:
-            parents = self._update(votes, parents)
-        return Routed(self._reduce(self._total(votes, parents), votes), parents)
+            state = State(self.parents, self.win_counts, self.skipped_updates, self._updates)
+            parents = som_routing(
+                votes, parents, state, self._contest(), self._lattice(), self._update(), self.sync
+            )
+        return Routed(self._reduce(votes.total_similarity(parents, self.metric), votes), parents)
 
     def assign(self, votes: Votes) -> Tensor:
-        contest = Contest((1.0,), self.winners, False, self.metric == "euclidean")
-        return self._prepare(votes)._contested(self.parents.to(votes.dtype), contest)[0]
+        return self._prepare(votes).ranking(
+            self.parents.to(votes.dtype), (1.0,), self.winners, False, self.metric
+        )[0]
 
     def linear_map(self, votes: FactoredVotes) -> Tensor:
         if type(self).route is not SOMRouting.route:
@@ -194,85 +240,6 @@ class SOMRouting(SOMRouter):
     def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
         scores = routed.scores.to(dtype).contiguous()
         return MapRouted(scores, routed.capsules.to(dtype).expand(scores.shape[0], -1, -1))
-
-    def _compete(self, votes: Votes, parents: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `Votes.compete`, with the won sums and their masses spread over the lattice."""
-        if self.lattice is not None and votes.parent_mask is not None:  # each sample has its own neighbours
-            votes = votes.detach()
-            pull, masks = votes._contested(parents, self._contest())
-            won, mass = self._spread_both(votes.weighted_sum(pull), votes.mass(pull), votes.parent_mask)
-            wins = torch.stack([votes.mass(mask).sum(0) for mask in masks])
-            return won.sum(0), torch.stack([mass.sum(0), wins.sum(0), wins[0]])
-        if self.metric == "dot":
-            won, tallies = votes.compete(parents, self._thetas, self.winners, self.use_similarity)
-        else:
-            won, tallies = votes._compete(parents, self._contest())
-        if self.lattice is None:
-            return won, tallies
-        won, mass = self._spread_both(won, tallies[0], None)
-        return won, torch.stack([mass, tallies[1], tallies[2]])
-
-    def _update(self, votes: Votes, start: Tensor) -> Tensor:
-        """Move the map from ``start``, store it, and return it as a tensor of this call's own."""
-        parents, wins, peak = start, start.new_zeros(self.num_parents), None
-        count, present, sizes = votes.count().detach(), votes.parent_mask, None
-        if present is not None:
-            count, present = count * present.any(1, keepdim=True), (present & (count > 0)).any(0)
-        count = count.sum()
-        for iteration in range(self.iterations):
-            won, tallies = self._compete(votes, parents)
-            if self.sync and iteration == 0:
-                offered = (count > 0).expand_as(wins) if present is None else present
-                sums = [won, tallies, count, offered.to(won.dtype), log_sizes(votes)]
-                start, (won, tallies, count, offered, sizes) = add_across_ranks(parents, sums)
-                parents, present = start, offered > 0
-            elif self.sync:
-                parents, (won, tallies) = add_across_ranks(parents, [won, tallies])
-            mass, ranks, firsts = tallies.unbind()
-            wins = wins + ranks
-            moved = self._move(parents, won, mass, wins, count, present)
-            largest = moved.abs().amax()
-            peak = largest if peak is None else torch.maximum(peak, largest)
-            parents = self._settle(moved, parents, count > 0 if present is None else present)
-
-        firsts = (firsts + count) / 2 if self.winners == "tanh" else firsts
-        sound = self._sound(cast(Tensor, peak), start, votes, sizes)
-        if sound is not None:
-            # `where` drops the update without asking the host.
-            parents, firsts = torch.where(sound, parents, start), torch.where(sound, firsts, 0.0)
-            self.skipped_updates.add_(~sound)
-        self.parents.copy_(parents)
-        self.win_counts.add_(firsts.round().long())
-        self._updates.add_(1)
-        if sound is not None and free_to_read(sound) and not sound:
-            self._warn_of_overshoot(mass / count)
-        return parents
-
-    def _sound(self, peak: Tensor, start: Tensor, votes: Votes, sizes: Tensor | None) -> Tensor | None:
-        """Return whether to keep an update whose largest entry was ``peak``; None if that is plain to see.
-
-        One inf or NaN would ruin the map for good, and one huge vote or an unstable ``lr`` for long.
-        """
-        if free_to_read(peak) and float(peak) <= REACH:
-            return None
-        total, number = (log_sizes(votes) if sizes is None else sizes).unbind()
-        typical = (total / divisor(number)).exp()
-        limit = REACH * typical
-        if self.parent_norm is not None or self.radical:  # the step cannot build up, however long it is
-            limit = limit * (1 + self.lr) * (typical if self.use_similarity else 1)
-        # Beyond this the scores, which are products of the map and the votes, would overflow.
-        limit = limit.clamp_max(math.sqrt(torch.finfo(self.parents.dtype).max / self.dim))
-        return peak <= torch.maximum(limit, start.abs().amax())
-
-    def _warn_of_overshoot(self, shares: Tensor) -> None:
-        share = float(shares.max())
-        if self.parent_norm is None and not (self.radical or self.use_similarity) and self.lr * share > 2:
-            warnings.warn(
-                f"SOMRouting's map diverges at lr={self.lr:g}: a step overshoots the votes, and was "
-                "skipped. Keep lr * sum(thetas) at 2 or below, or set parent_norm='unit'.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def extra_repr(self) -> str:
         flags = [f"{name}=True" for name in ("frozen", "sync") if getattr(self, name)]

@@ -1,22 +1,24 @@
-"""The options of the SOM rule, and the parts of its loop that shared and per-sample maps have in common."""
+"""The options and the map that shared and per-sample SOM routing have in common."""
 
-from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from somcaps._checks import check_choice, check_flag, check_int, check_number
+from somcaps._checks import check_choice, check_dtype, check_flag, check_int, check_number
 from somcaps._options import Option, optional
-from somcaps.functional import normalize, som_update, win_ratio
+from somcaps._precision import widen
+from somcaps._released import (
+    SOMRule,  # noqa: F401 (format 1 names it here)
+    complete,
+)
 from somcaps.functional.lattice import TOPOLOGIES, Topology, spread
-from somcaps.functional.som import divisor
 from somcaps.ops.norms import NORMS, Norm
-from somcaps.ops.winners import WINNERS, Contest, Winners
-from somcaps.routing.map import MapRouter
-from somcaps.votes import Votes
-
-Metric = Literal["dot", "euclidean"]
+from somcaps.ops.update import Update, divisor
+from somcaps.ops.winners import METRICS, WINNERS, Contest, Metric, Winners
+from somcaps.routing.base import Router
+from somcaps.votes.base import Votes, zero_absent
 
 #: The thesis's settings.
 DEFAULTS: dict[str, Any] = {
@@ -37,8 +39,20 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-class SOMRule:
-    """Where a router that was pickled in format 1 has its options."""
+class Lattice(NamedTuple):
+    """Where a map's nodes lie, if they lie anywhere, and how far a win reaches."""
+
+    shape: tuple[int, int] | None
+    topology: Topology
+    radius: float
+
+    def spread(self, won: Tensor, mass: Tensor | None, present: Tensor | None) -> tuple[Tensor, Any]:
+        """Pass the won sums ``(..., J, D)`` and their masses on to the neighbours that are ``present``."""
+        if self.shape is None:
+            return won, mass
+        both = won if mass is None else torch.cat([won, mass.unsqueeze(-1)], -1)
+        both = zero_absent(spread(both, self.shape, *self[1:]), present)
+        return (both, None) if mass is None else (both[..., :-1], both[..., -1])
 
 
 def _check_thetas(name: str, value: Any) -> tuple[float, ...]:
@@ -54,9 +68,11 @@ def check_lattice(name: str, value: Any) -> tuple[int, int]:
     return check_int(f"the rows of {name}", value[0]), check_int(f"the columns of {name}", value[1])
 
 
-class SOMRouter(MapRouter):
-    """A router with the options that `SOMRouting` describes."""
+class SOMRouter(Router):
+    """A router with the options that `SOMRouting` describes, and a map: a buffer, never below float32."""
 
+    takes_shared_votes = True
+    parents: Tensor
     lr: float
     iterations: int
     thetas: tuple[float, ...]
@@ -83,11 +99,32 @@ class SOMRouter(MapRouter):
         "vote_norm": Option(check_choice, (None, *NORMS)),
         "parent_norm": Option(check_choice, (None, *NORMS)),
         "reduction": Option(check_choice, ("mean", "sum")),
-        "metric": Option(check_choice, ("dot", "euclidean")),
+        "metric": Option(check_choice, METRICS),
         "lattice": Option(optional, check_lattice),
         "topology": Option(check_choice, TOPOLOGIES),
         "radius": Option(check_number, 0),
     }
+
+    def _build(self, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+        parents = torch.empty(self.num_parents, self.dim, device=device, dtype=check_dtype(dtype))
+        self.register_buffer("parents", widen(parents))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.parents, -1.0, 1.0)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SOMRouter":
+        # `.half()` would round the map, and then round every small update away.
+        before = self.parents
+        super()._apply(fn, recurse)
+        if self.parents.element_size() < 4:
+            self.parents = before.to(self.parents.device, torch.float32)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.parents.element_size() < 4:  # `assign=True` takes the stored type
+            self.parents = widen(self.parents)
 
     def _admit(self, name: str, value: Any) -> None:
         super()._admit(name, value)
@@ -97,8 +134,11 @@ class SOMRouter(MapRouter):
             )
         self._check_together({key: getattr(self, key, DEFAULTS[key]) for key in DEFAULTS} | {name: value})
         if name == "thetas":
-            # A compiler takes a tuple for a constant, and follows the entries of a list through a schedule.
-            self._thetas = list(value)
+            self._note_thetas(value)
+
+    def _note_thetas(self, thetas: tuple[float, ...]) -> None:
+        # A compiler takes a tuple for a constant, and follows the entries of a list through a schedule.
+        self._thetas, self._unit_theta = list(thetas), thetas == (1.0,)
 
     def _check_together(self, options: dict[str, Any]) -> None:
         """Refuse options of which one would spoil another, or go unused."""
@@ -119,63 +159,24 @@ class SOMRouter(MapRouter):
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(state.get("_rule"), SOMRule):
-            state.update(vars(state.pop("_rule")))
         super().__setstate__(state)
-        self._thetas = list(self.thetas)
+        self._note_thetas(self.thetas)
 
     def _prepare(self, votes: Votes) -> Votes:
         """Return the votes that the parents compete for."""
+        votes = complete(votes)
         return votes if self.vote_norm is None else votes.normalized(self.vote_norm)
 
     def _contest(self) -> Contest:
-        return Contest(self._thetas, self.winners, self.use_similarity, self.metric == "euclidean")
+        return Contest(self._thetas, self.winners, self.use_similarity, self.metric)
 
-    def _total(self, votes: Votes, parents: Tensor) -> Tensor:
-        """Return each sample's sum of its votes' similarities, ``(B, J)``."""
-        return votes.total_similarity(parents) if self.metric == "dot" else votes._total_nearness(parents)
+    def _lattice(self) -> Lattice:
+        return Lattice(self.lattice, self.topology, self.radius)
 
-    def _spread(self, x: Tensor, present: Tensor | None) -> Tensor:
-        """Pass what each node has won, ``(..., J, size)``, on to its neighbours that are ``present``."""
-        if self.lattice is None:
-            return x
-        x = spread(x, self.lattice, self.topology, self.radius)
-        return x if present is None else torch.where(present.unsqueeze(-1), x, 0.0)
-
-    def _spread_both(self, won: Tensor, mass: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return `_spread` of the won sums ``(..., J, D)`` and of their masses ``(..., J)``."""
-        if self.lattice is None:
-            return won, mass
-        both = self._spread(torch.cat([won, mass.unsqueeze(-1)], -1), present)
-        return both[..., :-1], both[..., -1]
-
-    def _move(
-        self, parents: Tensor, won: Tensor, mass: Tensor, wins: Tensor, count: Tensor, present: Tensor | None
-    ) -> Tensor:
-        """Return the parents after one step, before their norm."""
-        ratio = None
-        if self.use_win_ratio:
-            if present is not None:
-                wins = torch.where(
-                    present | ~present.any(-1, keepdim=True), wins / divisor(count), -torch.inf
-                )
-            ratio = win_ratio(wins, count) if present is None else wins.softmax(-1)
-        return som_update(
-            parents,
-            won,
-            mass,
-            count,
-            lr=self.lr,
-            radical=self.radical,
-            iterations=self.iterations,
-            ratio=ratio,
+    def _update(self) -> Update:
+        return Update(
+            self.lr, self.iterations, self.radical, self.use_similarity, self.use_win_ratio, self.parent_norm
         )
-
-    def _settle(self, moved: Tensor, parents: Tensor, voted: Tensor) -> Tensor:
-        """Return the moved parents under their norm or, where no vote was cast, the old ones."""
-        if self.parent_norm is not None:
-            moved = normalize(moved, self.parent_norm)
-        return torch.where(voted.unsqueeze(-1), moved, parents)
 
     def _reduce(self, total: Tensor, votes: Votes) -> Tensor:
         """Turn sums over each sample's votes, ``(B, J)``, into scores."""

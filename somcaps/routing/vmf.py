@@ -3,14 +3,18 @@
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from somcaps._checks import check_flag, check_int, check_number
 from somcaps._options import Option
-from somcaps.functional import length, normalize, squash
+from somcaps.functional import squash
 from somcaps.routed import Routed
 from somcaps.routing.soft import SoftRouter
-from somcaps.votes import Votes
+from somcaps.votes import SoftRule, Votes
+
+
+def vmf_routing(iterations: int, kappa: float, detach: bool) -> SoftRule:
+    """Return EM on the sphere: ``c = softmax(kappa * V . mu)``, ``r = sum of c * V`` and ``mu = r / |r|``."""
+    return SoftRule(iterations, norm="unit", sharpness=kappa, detach=detach)
 
 
 class VMFRouting(SoftRouter):
@@ -66,17 +70,12 @@ class VMFRouting(SoftRouter):
     def stack_gain(self) -> float:
         return 1.75 * self.num_parents  # the scores are not squashed, and more makes them too large to train
 
-    def _last_parents(self, votes: Votes) -> Tensor | None:
-        if self.iterations == 1:
-            return None
-        resultant = votes.sum()
-        for _ in range(self.iterations - 2):
-            resultant = votes.soft_step(self.kappa * normalize(resultant, "unit"))
-        return self.kappa * normalize(resultant, "unit")
+    def _rule(self, votes: Votes) -> SoftRule:
+        return vmf_routing(self.iterations, self.kappa, self.detach)
 
     def route(self, votes: Votes) -> Routed:
-        resultant = self._won(votes, self.detach) if self.iterations > 1 else self._last_step(votes)
-        return Routed(length(resultant), squash(resultant))
+        lengths, resultants = super().route(votes)
+        return Routed(lengths, squash(resultants))
 
     def extra_repr(self) -> str:
         return (

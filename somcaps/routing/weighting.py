@@ -4,16 +4,10 @@ import torch
 from torch import Tensor
 
 from somcaps._checks import check_shape
-from somcaps.functional.som import divisor
-from somcaps.ops import modes
-from somcaps.votes import Votes
-from somcaps.votes.base import zero_absent
-from somcaps.votes.weighted import WeightedVotes
-
-
-def free_to_read(x: Tensor) -> bool:
-    """Return whether Python can branch on ``x`` with no wait for a device and no harm to a tracer."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling() and not modes.needs_plain_code((x,))
+from somcaps._released import complete
+from somcaps.ops.modes import free_to_read
+from somcaps.ops.update import divisor
+from somcaps.votes.base import Votes, zero_absent
 
 
 def spare_weightless(x: Tensor, weights: Tensor) -> Tensor:
@@ -41,10 +35,10 @@ def weigh(
     votes: Votes, weights: Tensor | None, parent_mask: Tensor | None, num_parents: int, total: float | None
 ) -> Votes:
     """Return the votes with these weights, scaled to add up to ``total`` if given, and these parents."""
-    if isinstance(votes, WeightedVotes):  # one router has handed its votes to another
+    if votes.weights is not None or votes.parent_mask is not None:  # one router hands them to another
         if weights is not None or parent_mask is not None:
             raise ValueError("weights and parent_mask must be None beside a Votes that has its own")
-        votes, weights, parent_mask = votes._votes, votes.weights, votes.parent_mask
+        weights, parent_mask = votes.weights, votes.parent_mask
     elif weights is not None:
         weights = _checked_weights(weights, votes)
     if parent_mask is not None:
@@ -52,6 +46,6 @@ def weigh(
         if parent_mask.dtype != torch.bool:
             raise TypeError(f"parent_mask must be a bool tensor (True = present), got {parent_mask.dtype}")
     if total is not None:
-        weights = votes._counted_once() if weights is None else weights
+        weights = votes.counts() if weights is None else weights
         weights = weights / divisor(weights.sum(1, keepdim=True)) * total
-    return WeightedVotes(votes, weights, parent_mask)
+    return complete(votes).weighted(weights, parent_mask)

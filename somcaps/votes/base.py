@@ -1,7 +1,7 @@
 """The questions that a routing rule may ask of the votes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,15 +9,19 @@ from torch import Tensor
 from somcaps._checks import check_shape
 from somcaps._precision import as_type
 from somcaps.ops.norms import Norm
-from somcaps.ops.winners import Contest, Winners, centred, neighbourhood, rank_masks, scaled, shares, tally
+from somcaps.ops.resizing import resize
+from somcaps.ops.rule import SoftRule, check_rule, normed
+from somcaps.ops.winners import Contest, Metric, Winners, neighbourhood, rank_masks, scaled, shares, tally
+from somcaps.routed import Routed
 
 
 class Votes(ABC):
     """A batch of votes V, which need not exist as a tensor.
 
-    B samples each cast N votes of size D at J parents. Absent votes are zero. Every answer is in
-    float32 or wider, and passes gradients. Sums and counts take each vote ``weights`` times, and give an
-    absent parent nothing.
+    B samples each cast N votes of size D at J parents, which are ``(J, D)`` or ``(B, J, D)``. Absent votes
+    are zero. Every answer is in float32 or wider, and passes gradients. Sums and counts take each vote
+    ``weights`` times, and give an absent parent nothing. Under the ``metric`` "euclidean", a similarity is
+    ``-|V - parents|² / 2``.
 
     Attributes:
         shape: ``(B, N, J, D)``, or ``(B, N, 1, D)`` if every parent sees the same votes.
@@ -42,16 +46,18 @@ class Votes(ABC):
         self.device = like.device
 
     @abstractmethod
-    def similarity(self, parents: Tensor) -> Tensor:
-        """Return the inner products ``(B, N, J)`` of the votes with parents ``(J, D)`` or ``(B, J, D)``."""
+    def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
+        """Return each vote's similarity to each parent, ``(B, N, J)``."""
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """Return each sample's sum of its votes times ``weights`` ``(B, N, J)``, as ``(B, J, D)``."""
-        return self._weighted_sum(check_shape("weights", weights, (*self.shape[:2], "parents")))
+        check_shape("weights", weights, (*self.shape[:2], "parents"))
+        weights = weights if self.weights is None else weights * self.weights.unsqueeze(-1)
+        return zero_absent(self._weighted_sum(weights), self.parent_mask)
 
     @abstractmethod
     def _weighted_sum(self, weights: Tensor) -> Tensor:
-        """Return :meth:`weighted_sum` of checked weights."""
+        """Return :meth:`weighted_sum` as if each vote counted once, at every parent."""
 
     @abstractmethod
     def sum(self) -> Tensor:
@@ -67,12 +73,22 @@ class Votes(ABC):
 
     @abstractmethod
     def tensor(self) -> Tensor:
-        """Form the votes, for a rule that is not linear in them."""
+        """Materialise the votes, for a rule that is not linear in them."""
 
     def using(self, backend: str) -> "Votes":
         """Return these votes, in the form that suits a layer's ``backend``."""
         self.backend = backend
         return self
+
+    def weighted(self, weights: Tensor | None, parent_mask: Tensor | None) -> "Votes":
+        """Return the same votes with these ``weights`` and this ``parent_mask``."""
+        raise NotImplementedError(f"{type(self).__name__} takes weights and a parent_mask through a Router")
+
+    def _passed_on(self, votes: "Votes", weights: Tensor | None, parent_mask: Tensor | None) -> "Votes":
+        """Give these fields, and the back end and the source's type, to new votes that come from ours."""
+        votes.weights, votes.parent_mask = weights, parent_mask
+        votes.backend, votes.source_dtype = self.backend, self.source_dtype
+        return votes
 
     def sum_alone(self) -> Tensor:
         """Return :meth:`sum` for a rule that asks nothing else, so that forming the votes cannot pay."""
@@ -82,94 +98,121 @@ class Votes(ABC):
         """Return :meth:`weighted_sum` added up over the batch, ``(J, D)``."""
         return self.weighted_sum(weights).sum(0)
 
-    def total_similarity(self, parents: Tensor) -> Tensor:
+    def total_similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
         """Return :meth:`similarity` added up over each sample's votes, ``(B, J)``."""
-        return _dotted(self.sum(), parents)
+        if metric != "dot":
+            return self.mass(self.similarity(parents, metric))
+        sums = self.sum()
+        if sums.shape[1] == 1 and parents.dim() == 2:
+            return sums[:, 0] @ parents.t()
+        return (sums * parents).sum(-1)
 
     def common_sum(self, weights: Tensor) -> Tensor:
         """Return :meth:`weighted_sum` for ``weights`` ``(N, J)`` that all samples have in common."""
         return self.weighted_sum(weights.expand(self.shape[0], -1, -1))
 
-    def _sum_by(self, weights: Tensor) -> Tensor:
-        """Return :meth:`sum` with each vote taken ``weights`` ``(B, N)`` times."""
-        return self._weighted_sum(weights.unsqueeze(-1).expand(self.shape[:3]))
-
-    def mass(self, weights: Tensor) -> Tensor:
-        """Return each sample's sum of ``weights`` ``(B, N, J)`` over its votes, ``(B, J)``."""
-        return tally(self._counted(weights))
-
     def softmax(self, logits: Tensor) -> Tensor:
         """Return the softmax of ``logits`` ``(B, N, J)`` over the parents that are present."""
-        found = shares(self._competing(logits))
-        return found if self.parent_mask is None else found * self.parent_mask.unsqueeze(1)
+        return shares(logits, self._bias())
 
-    def _competing(self, logits: Tensor) -> Tensor:
-        """Return ``logits`` ``(B, N, J)`` with which no absent parent can win."""
-        return logits
+    def _bias(self) -> Tensor | None:
+        """Return what keeps an absent parent from winning: -inf, or else 0, ``(B, J)``."""
+        return None if self.parent_mask is None else self.parent_mask.to(self.dtype).log()
 
     def couplings(self, parents: Tensor, *, cosine: bool = False) -> Tensor:
         """Return each parent's share of each vote in :meth:`soft_step`, ``(B, N, J)``."""
-        compared = self._unit_votes() if cosine else self
-        return self.softmax(compared.similarity(self._checked_parents(parents)))
-
-    def _unit_votes(self) -> "Votes":
-        if self._units is None:
-            self._units = self.normalized("unit")
-        return self._units
+        return self.assign(SoftRule(1, cosine=cosine), parents)
 
     def soft_step(self, parents: Tensor, *, cosine: bool = False, detach: bool = False) -> Tensor:
-        """Share each vote among the parents, and return what each has won, ``(B, J, D)``::
+        """Return :meth:`weighted_sum` of the :meth:`softmax` of :meth:`similarity`, in one compiled step.
 
-            A[b, n] = softmax over j of V[b, n, j] . parents[b, j]
-            won[b, j] = sum over n of A[b, n, j] * V[b, n, j]
+        `SoftRule` describes ``cosine`` and ``detach``.
+        """
+        return self.step(SoftRule(1, cosine=cosine, detach=detach), self._checked(parents))[0]
 
-        Nearly every rule repeats this step. Asked for whole, it runs as one compiled kernel.
+    def iterate(self, rule: SoftRule, start: Tensor | None = None, logits: Tensor | None = None) -> Routed:
+        """Run a whole `SoftRule`, as one compiled operation where there is one.
 
         Args:
-            parents: Shape ``(J, D)`` or ``(B, J, D)``.
-            cosine: Take the votes at unit length in the first line.
-            detach: Treat A as a constant.
+            rule: How often to take the soft step, and how the parents move in between.
+            start: The first parents, if the rule has any.
+            logits: Added to those of every step; ``(N, J)`` or ``(B, N, J)``.
         """
-        return self._soft_step(self._checked_parents(parents), cosine, detach, None, None)
+        won, _ = self.step(rule, self._last_parents(rule, start, logits), logits)
+        capsules = normed(won, rule.capsule_norm)
+        return Routed(resize(capsules, "length"), capsules)
 
-    def _soft_step(
-        self, parents: Tensor, cosine: bool, detach: bool, bias: Tensor | None, weights: Tensor | None
-    ) -> Tensor:
-        """Return :meth:`soft_step` with ``bias`` ``(B, J)`` on the logits and ``weights`` ``(B, N)`` on A."""
-        compared, parents = (self.detach(), parents.detach()) if detach else (self, parents)
-        couplings = shares((compared._unit_votes() if cosine else compared).similarity(parents), bias)
-        return self._weighted_sum(couplings if weights is None else couplings * weights.unsqueeze(-1))
+    def assign(self, rule: SoftRule, start: Tensor | None = None, logits: Tensor | None = None) -> Tensor:
+        """Return the couplings of the last step of :meth:`iterate`, ``(B, N, J)``."""
+        return self._couple(rule, self._last_parents(rule, start, logits), logits)
 
-    def _checked_parents(self, parents: Tensor) -> Tensor:
+    def step(
+        self, rule: SoftRule, parents: Tensor | None, logits: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Take one step of a rule. Return what each parent has won and, by distance, its :meth:`mass`."""
+        if parents is None and logits is None and rule.metric == "dot":
+            present = self.shape[2] if self.parent_mask is None else self.parent_mask.sum(1)[:, None, None]
+            return self.sum() if rule.summed else self.sum() / (present + (present == 0)), None
+        couplings = self._couple(rule, parents, logits)
+        couplings = couplings.detach() if rule.detach else couplings
+        return self.weighted_sum(couplings), None if rule.metric == "dot" else self.mass(couplings)
+
+    def _last_parents(self, rule: SoftRule, start: Tensor | None, logits: Tensor | None) -> Tensor | None:
+        check_rule(rule)
+        votes = self.detach() if rule.detach and rule.steps > 1 else self
+        parents = start = None if start is None else normed(self._checked(start), rule.norm)
+        for _ in range(rule.steps - 1):
+            parents = rule.move(start, parents, *votes.step(rule, parents, logits))
+        return parents
+
+    def _couple(self, rule: SoftRule, parents: Tensor | None, logits: Tensor | None) -> Tensor:
+        if parents is None:
+            zeros = torch.zeros(self.shape[:3], dtype=self.dtype, device=self.device)
+            return zeros + 1 if rule.summed else self.softmax(zeros if logits is None else zeros + logits)
+        if rule.cosine and self._units is None:
+            self._units = self.normalized("unit")
+        votes = self._units if rule.cosine and self._units is not None else self
+        found = votes._compared(parents, rule.metric, rule.sharpness)
+        return self.softmax(found if logits is None else found + logits)
+
+    def _compared(self, parents: Tensor, metric: Metric, sharpness: float) -> Tensor:
+        if metric == "dot":  # the parents are far fewer than the similarities
+            return self.similarity(scaled(parents, sharpness))
+        return scaled(self.similarity(parents, metric), sharpness)
+
+    def _checked(self, parents: Tensor) -> Tensor:
         batch, _, columns, dim = self.shape
         shape = ("parents" if columns == 1 else columns, dim)
         own = isinstance(parents, Tensor) and parents.dim() == 3
         return as_type(check_shape("parents", parents, (batch, *shape) if own else shape), self.dtype)
 
     def ranking(
-        self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
+        self,
+        parents: Tensor,
+        thetas: Sequence[float],
+        winners: Winners,
+        use_similarity: bool,
+        metric: Metric = "dot",
+        sharpness: float = 1.0,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return each vote's pull on each parent, and each rank's mask, all ``(B, N, J)``."""
-        return self._ranked(self.similarity(parents), thetas, winners, use_similarity)
-
-    def _contested(self, parents: Tensor, contest: Contest) -> tuple[Tensor, list[Tensor]]:
-        """Return :meth:`ranking`, under either metric."""
-        thetas, winners, use_similarity, euclidean = contest
-        if euclidean:
-            return self._ranked(self._nearness(parents), thetas, winners, use_similarity)
-        return self.ranking(parents, thetas, winners, use_similarity)
-
-    def _ranked(
-        self, similarity: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
-    ) -> tuple[Tensor, list[Tensor]]:
-        ranks = rank_masks(self._competing(similarity), len(thetas), winners)
-        masks = [self.drop_absent(mask) for mask in ranks]
+        logits = similarity = self._compared(parents, metric, sharpness)
+        if self.parent_mask is not None:
+            # A sample with no parent lets all compete, or its softmax would be NaN, and drops what they win.
+            competing = self.parent_mask | ~self.parent_mask.any(1, keepdim=True)
+            logits = similarity + competing.to(self.dtype).log().unsqueeze(1)
+        masks = [self.drop_absent(mask) for mask in rank_masks(logits, len(thetas), winners)]
         if use_similarity:
             return sum(masks[1:], masks[0]) * similarity, masks
         return neighbourhood(masks, thetas), masks
 
     def compete(
-        self, parents: Tensor, thetas: Sequence[float], winners: Winners, use_similarity: bool
+        self,
+        parents: Tensor,
+        thetas: Sequence[float],
+        winners: Winners,
+        use_similarity: bool,
+        metric: Metric = "dot",
     ) -> tuple[Tensor, Tensor]:
         """Let one map ``(J, D)`` compete for the votes of the whole batch, without gradients.
 
@@ -177,70 +220,31 @@ class Votes(ABC):
             Each parent's sum of votes times their pull in :meth:`ranking`, ``(J, D)``, and three tallies
             ``(3, J)``: that pull, its wins at any rank, and its wins at the first.
         """
-        return self._compete(parents, Contest(thetas, winners, use_similarity))
+        return self._compete(parents.detach(), Contest(thetas, winners, use_similarity, metric))
 
     def _compete(self, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
-        """Return :meth:`compete`, under either metric."""
-        votes = self.detach()
-        pull, masks = votes._contested(parents.detach(), contest)
-        wins = torch.stack([votes.mass(mask).sum(0) for mask in masks])
-        mass = wins[0] if pull is masks[0] else votes.mass(pull).sum(0)
-        return votes.pooled_sum(pull), torch.stack([mass, wins.sum(0), wins[0]])
+        won, tallies = torch.zeros_like(parents), parents.new_zeros(3, parents.shape[0])
+        for part in self.detach()._parts(parents.shape[0]):
+            pull, masks = Votes.ranking(part, parents, *contest)
+            wins = torch.stack([part.mass(mask).sum(0) for mask in masks])
+            mass = wins[0] if pull is masks[0] else part.mass(pull).sum(0)
+            won, tallies = won + part.pooled_sum(pull), tallies + torch.stack([mass, wins.sum(0), wins[0]])
+        return won, tallies
 
-    def _compete_by(self, weights: Tensor, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor] | None:
-        """Return :meth:`compete` with each vote taken ``weights`` times, if there is a fast way."""
-        return None
+    def _parts(self, num_parents: int) -> Iterable["Votes"]:
+        """Cut the votes into groups whose similarities to this many parents stay in the cache."""
+        return [self]
 
-    def _squares(self) -> Tensor:
-        """Return the votes' squared lengths, ``(B, N, J)``, or ``(B, N, 1)`` if they are shared."""
-        return self.tensor().square().sum(-1)
-
-    def _shifted(self, parents: Tensor) -> tuple["Votes", Tensor]:
-        """Return the votes and the parents less `centre_of` them, if that can be done.
-
-        Far from the origin, the terms of a squared distance cancel.
-        """
-        return self, parents
-
-    def _nearness(self, parents: Tensor) -> Tensor:
-        """Return ``-|V - parents|² / 2``, ``(B, N, J)``, up to a term that a vote has at all parents."""
-        if self.shape[2] == 1:
-            offsets, bias = centred(parents)
-            return self.similarity(offsets) + bias.unsqueeze(-2)
-        votes, parents = self._shifted(parents)
-        return votes.similarity(parents) - (votes._squares() + parents.square().sum(-1).unsqueeze(-2)) / 2
-
-    def _total_nearness(self, parents: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return each sample's sum of ``-|V - parents|² / 2`` times ``weights`` ``(B, N)``, as ``(B, J)``."""
-        votes, parents = self._shifted(parents)
-        if weights is None:
-            total, squares, count = votes.total_similarity(parents), votes._squares(), votes.count()
-        else:
-            total, count = _dotted(votes._sum_by(weights), parents), weights.sum(1, keepdim=True)
-            squares = votes._squares() * weights.unsqueeze(-1)
-        return total - (tally(squares) + count * parents.square().sum(-1)) / 2
-
-    def _nearest_step(
-        self, parents: Tensor, sharpness: float, bias: Tensor | None, weights: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return `_soft_step` on the logits ``sharpness * _nearness``, and each parent's sum of A."""
-        couplings = shares(scaled(self._nearness(parents), sharpness), bias)
-        couplings = self.drop_absent(couplings) if weights is None else couplings * weights.unsqueeze(-1)
-        return self._weighted_sum(couplings), tally(couplings)
-
-    def _pick(self, samples: Tensor, places: Tensor) -> Tensor:
-        """Form only the votes ``V[samples, places]``, as ``(M, J or 1, D)``."""
+    def pick(self, samples: Tensor, places: Tensor) -> Tensor:
+        """Materialise only the votes ``V[samples, places]``, as ``(M, J or 1, D)``."""
         return self.tensor()[samples, places]
 
-    def _sizes(self) -> Tensor:
+    def sizes(self) -> Tensor:
         """Return about how large the entries of each vote are, ``(B, N)``, as constants."""
-        return self.tensor().detach().abs().amax((2, 3))
+        sizes = self.tensor().detach().abs().amax((2, 3))
+        return sizes if self.weights is None else sizes * (self.weights > 0)
 
-    def _counted(self, weights: Tensor) -> Tensor:
-        """Return ``weights`` ``(B, N, J)`` times how often each vote counts at each parent."""
-        return self.drop_absent(weights)
-
-    def _counted_once(self) -> Tensor:
+    def counts(self) -> Tensor:
         """Return how often each vote counts, ``(B, N)``."""
         if self.weights is not None:
             return self.weights
@@ -250,27 +254,28 @@ class Votes(ABC):
 
     def count(self) -> Tensor:
         """Return how many votes each sample has present, ``(B, 1)``."""
-        if self.mask is None:
+        if self.mask is None and self.weights is None:
             return torch.ones(self.shape[0], 1, dtype=self.dtype, device=self.device) * self.shape[1]
-        return self.mask.sum(1, keepdim=True).to(self.dtype)
+        return self.counts().sum(1, keepdim=True)
 
     def drop_absent(self, weights: Tensor) -> Tensor:
         """Return finite ``weights`` ``(B, N, J)`` with those of absent votes and parents set to zero."""
-        if self.mask is None:
-            return weights
-        return weights * self.mask.unsqueeze(-1).to(weights.dtype)
+        weights = weights if self.mask is None else weights * self.mask.unsqueeze(-1).to(weights.dtype)
+        return weights if self.parent_mask is None else weights * self.parent_mask.unsqueeze(1)
+
+    def counted(self, weights: Tensor) -> Tensor:
+        """Return ``weights`` ``(B, N, J)`` times how often each vote counts at each parent."""
+        weights = self.drop_absent(weights)
+        return weights if self.weights is None else weights * self.weights.unsqueeze(-1)
+
+    def mass(self, weights: Tensor) -> Tensor:
+        """Return each sample's sum of ``weights`` ``(B, N, J)`` over its votes, ``(B, J)``."""
+        return tally(self.counted(weights))
 
 
-def _dotted(sums: Tensor, parents: Tensor) -> Tensor:
-    """Return the inner products ``(B, J)`` of ``sums`` ``(B, J or 1, D)`` with the parents."""
-    if sums.shape[1] == 1 and parents.dim() == 2:
-        return sums[:, 0] @ parents.t()
-    return (sums * parents).sum(-1)
-
-
-def centre_of(parents: Tensor, columns: int) -> Tensor:
-    """Return a constant near each of the votes' ``columns``: its parent or, if shared, their mean."""
-    return parents.detach().mean(-2, keepdim=True) if columns == 1 else parents.detach()
+def detached(x: Tensor | None) -> Tensor | None:
+    """Return ``x``, if there is one, cut off from the graph."""
+    return None if x is None else x.detach()
 
 
 def zero_absent(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -280,4 +285,4 @@ def zero_absent(x: Tensor, mask: Tensor | None) -> Tensor:
 
 def repeat_mask(mask: Tensor, times: int) -> Tensor:
     """Turn a mask of children ``(B, I)`` into one of their votes ``(B, I * times)``."""
-    return mask.unsqueeze(-1).expand(-1, -1, times).flatten(1)
+    return mask if times == 1 else mask.unsqueeze(-1).expand(-1, -1, times).flatten(1)

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from somcaps.ops import modes
-from somcaps.ops.compiled import resize
+from somcaps.ops import dispatch, tied
 from somcaps.ops.norms import gain, rescale
+from somcaps.ops.resizing import resize
 from somcaps.votes.base import Votes
 from somcaps.votes.stored import StoredVotes
 from somcaps.votes.tied import TiedFactors
-from somcaps.votes.weighted import WeightedVotes
 
 
 class StoredMoments:
@@ -38,22 +37,22 @@ def _products(x: Tensor) -> Tensor:
 class TiedMoments:
     """With no votes formed: the square of a vote is linear in the products of its child's entries."""
 
-    def __init__(self, votes: TiedFactors, parent_mask: Tensor | None) -> None:
-        self._votes, self._parent_mask = votes, parent_mask
-        self._weight, self._unit = rescale(votes._weight, (0, 1, 2, 3))
+    def __init__(self, children: Tensor, weight: Tensor, parent_mask: Tensor | None) -> None:
+        self._children, self._parent_mask = children, parent_mask
+        self._weight, self._unit = rescale(weight, (0, 1, 2, 3))
 
     def lengths(self) -> Tensor:
         by_type = self._weight.transpose(1, 2)
         gram = (by_type.mT @ by_type).flatten(1)
         gram = gram.sum(0, keepdim=True) if self._parent_mask is None else self._parent_mask.to(gram) @ gram
-        children, scale = rescale(self._votes._groups())
+        children, scale = rescale(tied.by_type(self._children, self._weight))
         gram = gram.unflatten(1, (children.shape[1], children.shape[3], children.shape[3]))
         squared = ((children @ gram) * children).sum(-1, keepdim=True)
         lengths = squared * gain(squared, scale, "unit") * scale * self._unit
         return lengths.transpose(1, 2).flatten(1)
 
     def divided(self, scale: Tensor) -> Votes:
-        children, size = self._votes._children / scale * self._unit[0], self._weight.shape[3]
+        children, size = self._children / scale * self._unit[0], self._weight.shape[3]
         # A pair is counted twice, unless the shift already yields it both ways round.
         pairs = _products(self._weight).unbind(-2)
         squares = torch.cat([x if 2 * shift % size == 0 else 2 * x for shift, x in enumerate(pairs)], -1)
@@ -64,11 +63,6 @@ class TiedMoments:
 
 def moments_of(votes: Votes) -> StoredMoments | TiedMoments:
     """Return the cheaper of the two for these votes."""
-    inner = votes._votes if isinstance(votes, WeightedVotes) else votes
-    if isinstance(inner, TiedFactors) and inner._gains is None and not modes.exporting():
-        parents, dim, _, size = inner._weight.shape
-        features, positions = size * (size // 2 + 2), inner._positions
-        # A multiplication inside a matrix product costs about an eighth of a pass over a formed entry.
-        if features <= parents * dim and features * (positions + 2 * dim) < 16 * positions * dim:
-            return TiedMoments(inner, votes.parent_mask)
+    if isinstance(votes, TiedFactors) and (factors := votes.factors()) and dispatch.ties_moments(*factors):
+        return TiedMoments(*factors, votes.parent_mask)
     return StoredMoments(votes)

@@ -1,16 +1,20 @@
 """Votes held as a tensor."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from somcaps._checks import check_choice
 from somcaps._precision import widen
-from somcaps.ops import blocked, modes
-from somcaps.ops.compiled import resize
+from somcaps.ops import dispatch
+from somcaps.ops.nearest import nearest
 from somcaps.ops.norms import NORMS, Norm
-from somcaps.ops.winners import Contest
-from somcaps.votes.base import Votes, centre_of, zero_absent
-from somcaps.votes.weighted import compete_in_parts
+from somcaps.ops.pairs import add_up, squared_distances
+from somcaps.ops.resizing import resize
+from somcaps.ops.update import divisor
+from somcaps.ops.winners import Contest, Metric, neighbourhood
+from somcaps.votes.base import Votes, detached, zero_absent
 
 
 class StoredVotes(Votes):
@@ -29,13 +33,28 @@ class StoredVotes(Votes):
             self._by_parent = self._votes.transpose(1, 2).contiguous()
         return self._by_parent
 
-    def similarity(self, parents: Tensor) -> Tensor:
-        if self.shape[2] == 1:
-            found = self._votes.squeeze(2) @ parents.mT
-            # The softmax hands back a gradient with the batch last, which `bmm` would copy sample by sample.
-            # Going through one axis makes that a single copy.
-            return found.flatten().view(found.shape) if found.requires_grad else found
-        return (parents.unsqueeze(-2) @ self._matrices().mT)[:, :, 0].mT
+    def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
+        if self.shape[2] > 1 and metric == "dot":
+            return (parents.unsqueeze(-2) @ self._matrices().mT)[:, :, 0].mT
+        if self.shape[2] > 1:
+            return (self._votes - parents.unsqueeze(-3)).square().sum(-1) / -2
+        points = self._votes.squeeze(2)
+        found = points @ parents.mT if metric == "dot" else squared_distances(points, parents) / -2
+        # The softmax hands back a gradient with the batch last, which `bmm` would copy sample by sample.
+        # Going through one axis makes that a single copy.
+        return found.flatten().view(found.shape) if found.requires_grad else found
+
+    def total_similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
+        if metric == "dot" or self.shape[2] > 1:
+            return super().total_similarity(parents, metric)
+        # About each sample's mean vote, only that mean need meet every parent.
+        points, counts = self._votes.squeeze(2), self.counts().unsqueeze(-1)
+        count = self.count().unsqueeze(-1)
+        mean = ((counts * points).sum(1, keepdim=True) / divisor(count)).detach()
+        offsets = counts * (points - mean)
+        drift, scatter = offsets.sum(1, keepdim=True), (offsets * (points - mean)).sum((1, 2), keepdim=True)
+        across = (drift * mean).sum(2, keepdim=True) - drift @ parents.mT
+        return (count * squared_distances(mean, parents) + 2 * across + scatter)[:, 0] / -2
 
     def _weighted_sum(self, weights: Tensor) -> Tensor:
         weights = weights.mT.contiguous()
@@ -44,37 +63,46 @@ class StoredVotes(Votes):
         return (weights.unsqueeze(2) @ self._matrices())[:, :, 0]
 
     def sum(self) -> Tensor:
-        return self._votes.sum(1)
+        if self.weights is None:
+            return zero_absent(self._votes.sum(1), self.parent_mask)
+        weights = self.weights.unsqueeze(-1).expand(self.shape[:3])
+        return zero_absent(self._weighted_sum(weights), self.parent_mask)
 
     def _compete(self, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
-        return self._compete_by(None, parents, contest) or super()._compete(parents, contest)
+        thetas, *options = contest
+        if options != ["hard", False, "euclidean"] or self.shape[2] > 1 or self.parent_mask is not None:
+            return super()._compete(parents, contest)
+        points, counts = self._votes.detach().flatten(0, 2), self.counts().detach().reshape(-1, 1)
+        rows = torch.cat([points * counts, counts], 1)
+        best = nearest(points, parents, len(thetas), backend=self.backend)
+        sums = [add_up(rows, nodes, len(parents)) for nodes in best.unbind(1)]
+        pulled, wins = neighbourhood(sums, thetas), torch.stack(sums)[:, :, -1]
+        return pulled[:, :-1], torch.stack([pulled[:, -1], wins.sum(0), wins[0]])
 
-    def _compete_by(
-        self, weights: Tensor | None, parents: Tensor, contest: Contest
-    ) -> tuple[Tensor, Tensor] | None:
+    def _parts(self, num_parents: int) -> Iterable[Votes]:
         # Shared votes can be far smaller than their similarities, and than each sample's won sums. So they
-        # pass for one sample's, and compete a block at a time.
-        batch, count, columns, _ = self.shape
-        if columns > 1 or torch.compiler.is_compiling() or modes.needs_plain_code((self._votes, weights)):
-            return None
-        if weights is None and self.mask is not None:
-            weights = self._counted_once()
-        votes = self._votes.detach().flatten(0, 1).unsqueeze(0)
-        weights = None if weights is None else weights.reshape(1, batch * count)
-        cuts = blocked.cut(batch * count, 2 * len(parents), self.device)
-        parts = ((StoredVotes(votes[:, at]), None if weights is None else weights[:, at]) for at in cuts)
-        return compete_in_parts(parts, parents, contest)
+        # pass for one sample's, a block at a time.
+        if self.shape[2] > 1 or self.parent_mask is not None:
+            return [self]
+        if not dispatch.may_cut((self._votes, self.weights)):
+            return [self]
+        votes = self._votes.flatten(0, 1).unsqueeze(0)
+        blocks = dispatch.cut(votes.shape[1], 2 * num_parents, self.device)
+        if self.mask is None and self.weights is None:
+            return (StoredVotes(votes[:, at]) for at in blocks)
+        counts = self.counts().reshape(votes.shape[:2])
+        return (StoredVotes(votes[:, at]).weighted(counts[:, at], None) for at in blocks)
 
-    def _shifted(self, parents: Tensor) -> tuple[Votes, Tensor]:
-        centre = centre_of(parents, self.shape[2])
-        votes = zero_absent(self._votes - centre.unsqueeze(-3), self.mask)
-        return StoredVotes(votes, self.mask), parents - centre
+    def weighted(self, weights: Tensor | None, parent_mask: Tensor | None) -> Votes:
+        return self._passed_on(StoredVotes(self._votes, self.mask), weights, parent_mask)
 
     def normalized(self, norm: Norm) -> Votes:
-        return StoredVotes(resize(self._votes, check_choice("norm", norm, NORMS)), self.mask)
+        votes = StoredVotes(resize(self._votes, check_choice("norm", norm, NORMS)), self.mask)
+        return self._passed_on(votes, self.weights, self.parent_mask)
 
     def detach(self) -> Votes:
-        return StoredVotes(self._votes.detach(), self.mask)
+        votes = StoredVotes(self._votes.detach(), self.mask)
+        return self._passed_on(votes, detached(self.weights), self.parent_mask)
 
     def tensor(self) -> Tensor:
         return self._votes

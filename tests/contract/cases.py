@@ -12,7 +12,7 @@ from somcaps import CapsuleLayer, ReducedVotes, SharedVotes
 # All different, so that a swapped axis cannot pass.
 CHILDREN, CHILD_DIM, PARENTS, DIM, M = 5, 3, 4, 6, 2
 BATCH = 7
-# The back-end axis. "auto" is the C++ kernels wherever they serve. Triton has tests/ops/test_triton.py.
+# The back-end axis. "auto" is the C++ kernels wherever they serve. Triton has tests/gpu.
 PATHS = {"fused": "auto", "blocked": "torch", "formed": "reference"}
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from somcaps.ops import blocked
+from somcaps.ops import dispatch
 from somcaps.ops.dispatch import record
 
 
@@ -9,10 +9,10 @@ def _on_its_back_end(request, monkeypatch):
     """Hold each test of a router to its case's back end. test_backends.py says which kernels it reaches."""
     case = getattr(request.node, "callspec", None) and request.node.callspec.params.get("case")
     if case and case.backend == "torch":  # so that even the smallest case takes several blocks
-        monkeypatch.setattr(blocked, "CPU_BLOCK", 200)
-        monkeypatch.setattr(blocked, "ACCELERATOR_BLOCK", 200)
+        monkeypatch.setattr(dispatch, "CPU_BLOCK", 200)
+        monkeypatch.setattr(dispatch, "ACCELERATOR_BLOCK", 200)
     with record() as choices:
         yield
     if case and case.votes:
-        allowed = {"auto": ["cpp", "torch"], "torch": ["torch"], "reference": []}[case.backend]
+        allowed = {"auto": ["triton", "cpp", "torch"], "torch": ["torch"], "reference": []}[case.backend]
         assert {choice.backend for choice in choices} <= {*allowed, "reference"}

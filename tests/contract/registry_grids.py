@@ -95,6 +95,8 @@ GRID_CASES = [
     *module("somcaps.CapsuleConv2d", example=(3, 4, 2, 3), build=lambda cls, **factory: cls(2, 3, somcaps.SumRouting(4, 5), (2, 3), votes="tied", **factory)),
     *module("somcaps.CapsuleConv3d", example=(2, 3, 1, 2, 4), build=lambda cls, **factory: cls(2, 4, somcaps.SumRouting(3, 4), (1, 2, 1), votes="matrix", **factory)),
     *module("somcaps.CapsuleConvTranspose2d", example=(2, 3, 2, 3), build=lambda cls, **factory: cls(2, 3, somcaps.SumRouting(4, 5), (3, 1), (2, 1), (1, 0), **factory)),
+    *module("somcaps.CapsuleConvTranspose1d", example=(3, 2, 3), build=lambda cls, **factory: cls(2, 3, somcaps.SumRouting(4, 5), 3, 2, **factory)),
+    *module("somcaps.CapsuleConvTranspose3d", example=(1, 2, 1, 2, 3), build=lambda cls, **factory: cls(2, 3, somcaps.SumRouting(4, 5), (1, 2, 1), (1, 2, 1), **factory)),
     *module("somcaps.ResidualCapsules", example=(5, 3), masked=True, build=lambda cls, **factory: cls(somcaps.CapsuleLayer(somcaps.ReducedVotes(5, 3, 5, 3), somcaps.DynamicRouting(5, 3, iterations=2)), **factory)),
     *module("tests.contract.registry_grids.Normalised", example=(5, 3), masked=True),
     *module("tests.contract.registry_grids.PixelLoss", example=lambda batch: (torch.randn(batch, 2, 3, 4), torch.randint(5, (batch, 2, 3)))),

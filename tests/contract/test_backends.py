@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import somcaps as sc
-from somcaps.ops import blocked, compiled, library
+from somcaps.ops import dispatch, library, operators
 from somcaps.ops.dispatch import record
 from somcaps.ops.registration import Form
 from tests.contract.cases import CHILD_DIM
 from tests.contract.support import assert_near, each, ragged_mask, step
 
-OPERATORS = compiled.soft_step, compiled.compete, blocked.SIMILARITY, blocked.WEIGHTED_SUM
+OPERATORS = operators.ITERATE, operators.COMPETE, *operators.PRODUCTS.values()
 
 
 @pytest.fixture
@@ -32,23 +32,22 @@ def kernels(monkeypatch):
 
 def expected_kernels(case, router, device):
     """Return the back end whose kernels a case must reach, or None if it is all plain PyTorch."""
-    if case.backend == "reference" or case.cls is sc.EMRouting:
+    if case.backend == "reference" or case.cls in (sc.EMRouting, sc.SumRouting):
         return None
     compiles = case.backend == "auto" and device.type == "cpu" and library.current is not None
-    if case.cls is sc.SOMRouting:
-        return "cpp" if compiles else "torch" if router.vote_norm else None
-    if getattr(router, "rule", None) == "literal":  # hard winners are no soft step, but the scores are a sum
-        return "torch" if case.votes == "reduced" else "cpp" if compiles else None
-    if case.votes == "shared":
+    by_distance = getattr(router, "metric", "dot") != "dot"
+    if case.votes == "shared" and (case.cls is not sc.SOMRouting or by_distance):
         return None
-    return "cpp" if compiles else None if case.cls is sc.SumRouting else "torch"
+    if case.cls is sc.SOMRouting:
+        return "cpp" if compiles else "torch" if router.vote_norm or by_distance else None
+    return "cpp" if compiles and getattr(router, "rule", None) != "literal" else "torch"
 
 
 @each(lambda case: case.votes)
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_expected_kernels_run_and_agree_with_formed_votes(case, masked, device, kernels, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 4000)
-    monkeypatch.setattr(blocked, "ACCELERATOR_BLOCK", 4000)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 4000)
+    monkeypatch.setattr(dispatch, "ACCELERATOR_BLOCK", 4000)
     layer = case.build(device, children=37, parents=5, dim=7)
     x = torch.randn(23, 37, CHILD_DIM).to(device)
     mask = ragged_mask(x) if masked else None

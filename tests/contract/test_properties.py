@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.autograd.functional import jacobian
 
-from somcaps.ops import blocked
+from somcaps.ops import dispatch
 from tests.conftest import reseed
 from tests.contract.cases import CHILD_DIM
 from tests.contract.registry import CASES
@@ -18,15 +18,25 @@ from tests.contract.support import assert_near, each, freeze, leaves, outputs, r
 
 F64 = torch.float64
 seeds = st.integers(0, 2**16)
-sizes = st.tuples(seeds, st.integers(1, 5), st.integers(1, 7), st.integers(2, 5), st.integers(2, 5))
+sizes = st.tuples(seeds, st.integers(1, 5), st.integers(1, 7), st.integers(2, 5), st.integers(3, 6))
 few = settings(max_examples=5)
 
 
 def drawn(case, device, seed, batch, children, parents, dim):
     reseed(seed)
-    layer = case.build(device, F64, children=children, parents=parents, dim=dim)
+    # The compiled kernels take float32 alone.
+    dtype = torch.float32 if case.backend == "auto" else F64
+    layer = case.build(device, dtype, children=children, parents=parents, dim=dim)
     # Larger than at the start of training, so that the rule is far from linear.
-    return layer, 2 * torch.randn(batch, children, CHILD_DIM, dtype=F64).to(device)
+    return layer, 2 * torch.randn(batch, children, CHILD_DIM, dtype=dtype).to(device)
+
+
+def assert_agree(found, expected):
+    """Compare to nine digits in float64, and to three of each tensor's largest entry in float32."""
+    for one, other in zip(outputs(found), outputs(expected), strict=True):
+        tolerance = 1e-3 if one.dtype == torch.float32 else 1e-9
+        scale = max(1.0, float(other.detach().abs().max())) if one.is_floating_point() else 1
+        torch.testing.assert_close(one, other, rtol=0, atol=tolerance * scale)
 
 
 def scored(layer, *inputs):
@@ -50,7 +60,7 @@ def test_the_order_of_children_does_not_matter(case, device, size):
     layer, x = drawn(case, device, *size)
     twin, order = copy.deepcopy(layer), torch.randperm(x.shape[1])
     twin.votes.weight.data = layer.votes.weight.data[:, :, order]
-    assert_near(scored(twin, x[:, order]), scored(layer, x))
+    assert_agree(scored(twin, x[:, order]), scored(layer, x))
 
 
 @each(lambda case: case.votes)
@@ -62,7 +72,7 @@ def test_permuting_the_parents_permutes_the_outputs(case, device, size):
     by_parent = [t for t in twin.routing.state_dict().values() if t.shape[:1] == order.shape]
     for tensor in by_parent + ([twin.votes.weight.data] if case.votes == "reduced" else []):
         tensor.copy_(tensor[order])
-    assert_near(outputs(twin(x)), [out[:, order] for out in outputs(layer(x))])
+    assert_agree(outputs(twin(x)), [out[:, order] for out in outputs(layer(x))])
 
 
 @each(lambda case: case.votes)
@@ -72,7 +82,7 @@ def test_a_masked_child_equals_a_removed_one(case, device, size):
     layer, x = drawn(case, device, *size)
     keep = torch.rand(x.shape[1]) < 0.5
     keep[-1] = True
-    smaller = case.build(device, F64, children=int(keep.sum()), parents=size[3], dim=size[4])
+    smaller = case.build(device, x.dtype, children=int(keep.sum()), parents=size[3], dim=size[4])
     smaller.routing = copy.deepcopy(layer.routing)
     smaller.votes.weight.data = layer.votes.weight.data[:, :, keep]
     x[:, ~keep] = torch.nan
@@ -81,7 +91,7 @@ def test_a_masked_child_equals_a_removed_one(case, device, size):
     found["gradients"][:2] = by_children[:, keep], by_weight[:, :, keep]
     found["state"]["votes.weight"] = found["state"]["votes.weight"][:, :, keep]
     assert not by_weight[:, :, ~keep].any()
-    assert_near(found, step(smaller, (x[:, keep],)))
+    assert_agree(found, step(smaller, (x[:, keep],)))
 
 
 @each(lambda case: case.votes and case.fused)
@@ -90,16 +100,18 @@ def test_a_masked_child_equals_a_removed_one(case, device, size):
 def test_the_fast_path_equals_routing_the_votes(case, device, size, masked, training, block):
     layer, x = drawn(case, device, *size)
     literal = copy.deepcopy(layer.train(training))
-    literal.fused = False
+    literal.fused, literal.backend = False, "reference"
     mask = ragged_mask(x).flip(0) if masked else None
-    with patch.multiple(blocked, CPU_BLOCK=block, ACCELERATOR_BLOCK=block):
-        assert_near(step(layer, (x,), mask=mask), step(literal, (x,), mask=mask), 1e-8)
+    with patch.multiple(dispatch, CPU_BLOCK=block, ACCELERATOR_BLOCK=block):
+        assert_agree(step(layer, (x,), mask=mask), step(literal, (x,), mask=mask))
 
 
 @pytest.mark.parametrize(
     ("case", "masked"),
     # Without a mask, one case of each line will do: the test above holds the other paths to it.
-    [(case, True) for case in CASES if case.masked] + [(case, False) for case in CASES if case.first],
+    # In float64 "auto" is "torch", so the default case stands for both.
+    [(case, True) for case in CASES if case.masked and case.backend != "torch"]
+    + [(case, False) for case in CASES if case.first],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_first_and_second_derivatives_when_frozen(case, device, masked):

@@ -18,7 +18,7 @@ from somcaps import (
     SOMRouting,
 )
 from somcaps.layers import voting
-from somcaps.ops import blocked
+from somcaps.ops import dispatch
 from tests.contract.support import assert_near, assert_same, outputs, step
 
 
@@ -68,7 +68,7 @@ class Largest(TorchDispatchMode):
     ],
 )
 def test_the_fast_path_allocates_nothing_near_the_size_of_the_votes(votes, routing, options, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 2**13)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 2**13)
     layer, x = CapsuleLayer(votes(40, 8, 4, 32), routing(4, 32, **options)), torch.randn(64, 40, 8)
     shares = []
     for layer.fused in (True, False):

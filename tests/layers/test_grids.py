@@ -93,7 +93,8 @@ def axis(transposed):
     return st.tuples(*[st.integers(*limits) for limits in numbers])
 
 
-@pytest.mark.parametrize(("axes", "transposed"), [(1, False), (2, False), (3, False), (2, True)])
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("transposed", [False, True])
 @settings(max_examples=40)
 @given(data=st.data())
 def test_without_routing_it_is_the_convolution_of_torch(axes, transposed, data):
@@ -102,14 +103,15 @@ def test_without_routing_it_is_the_convolution_of_torch(axes, transposed, data):
     channels, filters = x.flatten(-2).movedim(-1, 1), weight.flatten(-2).flatten(0, 1).movedim(-1, 1)
     try:
         if transposed:
-            total = F.conv_transpose2d(channels, filters.transpose(0, 1), None, *geometry[:3], 1, geometry[3])
+            transpose = getattr(F, f"conv_transpose{axes}d")
+            total = transpose(channels, filters.transpose(0, 1), None, *geometry[:3], 1, geometry[3])
         else:
             total = getattr(F, f"conv{axes}d")(channels, filters, None, *geometry)
     except RuntimeError:
         reject()
     if total.numel() == 0:
         reject()
-    cls = CapsuleConvTranspose2d if transposed else CONVS[axes]
+    cls = getattr(somcaps, f"CapsuleConvTranspose{axes}d") if transposed else CONVS[axes]
     layer = cls(2, 3, SumRouting(4, 5), kernel, *geometry, dtype=F64)
     layer.load_state_dict({"window.votes.weight": weight.flatten(2, -2)})
     assert_close(layer(x).capsules, squash(total.movedim(1, -1).unflatten(-1, (4, 5))))

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import somcaps
 from somcaps import CapsuleLayer, DynamicRouting, MatrixVotes, ReducedVotes, Routed, TiedVotes
-from somcaps.ops import blocked
+from somcaps.ops import dispatch
 from somcaps.votes.moments import TiedMoments, moments_of
 from tests.contract.support import assert_near, assert_same, outputs, ragged_mask, step
 from tests.references.voting import cast_matrix_votes, cast_tied_votes
@@ -59,7 +59,7 @@ def test_shared_tied_votes_are_refused_by_a_rule_that_cannot_tell_the_parents_ap
 )
 @pytest.mark.parametrize(("types", "positions"), [(1, 40), (3, 40), (3, 2), (2, 0)])
 def test_routing_tied_factors_equals_routing_the_votes(router, types, positions, shared, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 2000)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 2000)
     routing = ROUTERS[router](4, 6)
     layer = CapsuleLayer(TiedVotes(5, 4, 6, num_types=types, shared=shared), routing, dtype=F64)
     literal, x = copy.deepcopy(layer), torch.randn(3, types * positions, 5, dtype=F64)
@@ -109,7 +109,7 @@ class Largest(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ROUTERS)
 def test_tied_votes_are_never_held(name, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 2**14)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 2**14)
     layer, x = CapsuleLayer(TiedVotes(8, 20, 16), ROUTERS[name](20, 16)), torch.randn(16, 300, 8)
     with Largest() as largest:
         step(layer, (x,))

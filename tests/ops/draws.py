@@ -1,11 +1,15 @@
-"""Seeded random calls of the C++ kernels, each checked against the reference in float64."""
+"""Seeded random calls of the kernels, each checked against the reference in float64."""
 
+import functools
 import math
 import random
 
 import torch
 
-from somcaps.ops import compiled, cpp, reference
+from somcaps.ops import nearest, norms, reference
+from somcaps.ops.operators import COMPETE, ITERATE, PRODUCTS
+from somcaps.ops.resizing import RESIZE
+from somcaps.ops.rule import SoftRule
 
 NORMS = (None, None, "squash", "tanh", "unit")
 # (B, I, Di, J, D) that leave the usual blocking: several blocks of samples, tasks that split the batch,
@@ -35,7 +39,7 @@ def wide(arguments):
 
 def assert_close(found, expected, what):
     torch.testing.assert_close(
-        found.double(),
+        found.detach().cpu().double(),
         expected,
         rtol=0,
         atol=3e-5 * max(1.0, float(expected.abs().max())),
@@ -47,55 +51,99 @@ def factors(batch, count, child_dim, columns, dim):
     return torch.randn(batch, count, child_dim), torch.randn(columns, dim, count, child_dim) / child_dim**0.5
 
 
-def step_arguments(draw, size):
-    batch, count, child_dim, parents, dim = size
-    centres = draw.choice(
-        [None, (parents, dim), (parents, dim), (batch, parents, dim), (batch, parents, dim)]
+def results(function, arguments, needs, grads):
+    """Return the outputs, and the gradients that `needs` marks for these gradients of the outputs."""
+    arguments = [x.detach().requires_grad_() if at in needs else x for at, x in enumerate(arguments)]
+    found = function(*arguments)
+    found = [found] if isinstance(found, torch.Tensor) else found
+    loss = sum((out * grad.to(out)).sum() for out, grad in zip(found, grads, strict=True) if grad is not None)
+    wanted = [arguments[at] for at in needs]
+    by_inputs = (
+        torch.autograd.grad(loss + 0 * wanted[0].sum(), wanted, materialize_grads=True) if needs else ()
     )
-    bias = weights = None
-    if centres and draw.random() < 0.4:
-        bias = torch.randn(batch, parents).masked_fill(torch.rand(batch, parents) < 0.3, -torch.inf)
-    if draw.random() < 0.4:
-        weights = 2 * torch.rand(batch, count) * (torch.rand(batch, count) < 0.8)
-    norm = draw.choice(NORMS if child_dim > 1 and dim > 1 else NORMS[:-1])
-    options = norm, norm is not None and draw.random() < 0.5, draw.random() < 0.2
-    return centres and torch.randn(centres) / dim**0.5, bias, weights, *options
+    return [x.detach() for x in (*found, *by_inputs)]
 
 
-def check_step(seed, size=None):
-    """Check a chain of steps on the same votes."""
+def check(operator, backend, arguments, needs, grads, what, device="cpu"):
+    """Hold a form to the reference. Return False if rounding the arguments already changes the answer."""
+    expected = results(operator.reference, wide(arguments), needs, grads)
+    shaken = [x * (1 + 1e-7 * torch.randn_like(x)) if torch.is_tensor(x) else x for x in wide(arguments)]
+    for moved, exact in zip(results(operator.reference, shaken, needs, grads), expected, strict=True):
+        if (moved - exact).abs().max() > 1.5e-6 * max(1.0, exact.abs().max()):
+            return False
+    arguments = [x.to(device) if torch.is_tensor(x) else x for x in arguments]
+    found = results(functools.partial(operator, backend), arguments, needs, grads)
+    for index, pair in enumerate(zip(found, expected, strict=True)):
+        assert_close(*pair, f"{what}, result {index}")
+    return True
+
+
+def rule_arguments(draw, size, plain):
+    """Draw the arguments of `reference.iterate`. A `plain` rule is one that the GPU forms take."""
+    batch, count, child_dim, parents, dim = size
+    x, w = factors(*size)
+    shape = draw.choice([None, None, (parents, dim), (batch, parents, dim)])
+    curves = NORMS if child_dim > 1 and dim > 1 else NORMS[:-1]
+    rule = SoftRule(
+        draw.choice([1, 1, 2, 2, 3, 5] if math.prod(size) < 10**6 else [1, 3]),
+        draw.choice(curves),
+        draw.choice([1.0, 0.4]),
+        draw.choice([1.0, 0.7]),
+        *[draw.random() < odds for odds in (0.3, 0.4)],
+        detach=draw.random() < 0.2,
+        capsule_norm=draw.choice(curves),
+    )
+    weights = bias = vote_norm = None
+    if not plain:
+        vote_norm = draw.choice([None, *curves])
+        if draw.random() < 0.3:
+            bias = (torch.rand(batch, parents) < 0.7).float().log()
+        if vote_norm or draw.random() < 0.3:
+            weights = 2 * torch.rand(batch, count) * (torch.rand(batch, count) < 0.8) / count**0.5
+        if shape and rule.steps == 1 and draw.random() < 0.6:
+            rule = rule._replace(metric="euclidean")
+        elif vote_norm is None and "unit" in curves and draw.random() < 0.3:
+            rule = rule._replace(cosine=True)
+    w = w if weights is not None else w / (count * dim) ** 0.25 / count**0.25
+    return x, w, shape and torch.randn(shape) / dim**0.5, weights, bias, None, vote_norm, rule
+
+
+def check_rule(seed, size=None, backend="cpp", device="cpu", types=None):
     torch.manual_seed(seed)
     draw = random.Random(seed)
     size = size or sizes(draw)
-    shared, length = factors(*size), draw.choice([1, 1, 2, 2, 3, 6] if math.prod(size) < 10**6 else [1, 2])
-    shared_needs = [draw.random() < 0.8 for _ in shared]
-    exact_shared = [x.requires_grad_() for x in wide(shared)]
-    carry, loss, pairs = None, 0, []
-    for left in reversed(range(length)):
-        arguments = *shared, *step_arguments(draw, size)
-        what = f"seed {seed}, size {size}, options {arguments[5:]}, {left} of {length} left"
-        exact = [*exact_shared, *wide(arguments[2:])]
-        needs = [*shared_needs, *[x is not None and draw.random() < 0.75 for x in arguments[2:5]]]
-        for x in exact[2:5]:
-            if x is not None:
-                x.requires_grad_()
-        expected = reference.soft_step(*exact)
-        for found, each in zip(cpp.soft_step(*arguments), expected, strict=True):
-            assert_close(found, each.detach(), what)
+    for _ in range(20):
+        x, w, *rest = rule_arguments(draw, size, backend != "cpp")
+        arguments, shape = (x, w[:, :, :types].contiguous(), *rest), (size[0], *size[3:])
+        needs = [at for at in range(4 if backend == "cpp" else 2) if arguments[at] is not None]
+        needs = [at for at in needs if draw.random() < 0.8]
+        grads = draw.choice([(1, 1), (1, 1), (1, 0), (0, 1)])
         grads = [
-            torch.randn(expected[0].shape),
-            torch.randn(expected[1].shape) if draw.random() < 0.5 else None,
+            torch.randn(each) if grad else None for grad, each in zip(grads, (shape, shape[:2]), strict=True)
         ]
-        loss += sum((out * grad).sum() for out, grad in zip(expected, grads, strict=True) if grad is not None)
-        found, carry = cpp.soft_step_chained(carry, left == 0, grads, needs, *arguments)
-        assert [grad is not None for grad in found] == ([False, False, *needs[2:]] if left else needs)
-        pairs += [(grad, x) for grad, x in zip(found, exact, strict=False) if grad is not None]
-    loss.backward()
-    for grad, x in pairs:
-        assert_close(grad, torch.zeros_like(x) if x.grad is None else x.grad, what)
+        if check(ITERATE, backend, arguments, needs, grads, f"seed {seed}, size {size}, {rest[-2:]}", device):
+            return
+    raise AssertionError(f"seed {seed} draws no well-conditioned rule of size {size}")
 
 
-def check_competition(seed, size=None):
+def check_products(seed, size=None, backend="torch", device="cpu", types=None):
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    batch, count, _, parents, dim = size = size or sizes(draw)
+    (x, w), c, a = factors(*size), torch.randn(batch, parents, dim), torch.randn(count, parents, batch)
+    for name, third, grad in (
+        ("similarity", c, a),
+        ("weighted_sum", a, c),
+        ("distances", draw.choice([c, None]), a),
+    ):
+        needs = [at for at in range(2 + (third is not None)) if draw.random() < 0.8]
+        arguments = x, w[:, :, :types].contiguous(), third
+        assert check(
+            PRODUCTS[name], backend, arguments, needs, [grad], f"seed {seed}, {name} of {size}", device
+        )
+
+
+def check_competition(seed, size=None, backend="cpp", device="cpu"):
     torch.manual_seed(seed)
     draw = random.Random(seed)
     batch, count, child_dim, parents, dim = size = size or sizes(draw)
@@ -104,27 +152,56 @@ def check_competition(seed, size=None):
     x, w = (t.mul(2).round() for t in factors(batch, count, child_dim, 2 if shared else parents, dim))
     centres = torch.randn(parents, dim).mul(2).round() / 16
     if winners != "hard" or batch * count < 40:
-        norm, (x, w) = draw.choice(NORMS), factors(batch, count, child_dim, len(w), dim)
+        norm = draw.choice(NORMS) if backend == "cpp" else None
+        x, w = factors(batch, count, child_dim, len(w), dim)
         centres = torch.randn(parents, dim)
     thetas = torch.tensor([0.75, 0.5, 0.25][: draw.randint(1, min(3, parents))])
     weights = torch.randint(3, (batch, count)).float() if draw.random() < 0.5 else None
-    arguments = x, w, centres, thetas, weights, shared, norm, winners, draw.random() < 0.3
-    for found, expected in zip(cpp.compete(*arguments), reference.compete(*wide(arguments)), strict=True):
-        assert_close(found, expected, f"seed {seed}, size {size}, options {arguments[5:]}")
+    options = shared, norm, winners, draw.random() < 0.3, False
+    tensors = [None if each is None else each.to(device) for each in (x, w, centres, thetas, weights)]
+    expected = reference.compete(*wide([x, w, centres, thetas, weights]), *options)
+    for found, exact in zip(COMPETE(backend, *tensors, *options), expected, strict=True):
+        assert_close(found, exact, f"seed {seed}, size {size}, options {options}")
 
 
-def check_norm(seed):
+def check_norm(seed, backend="cpp", device="cpu"):
     torch.manual_seed(seed)
     draw = random.Random(seed)
     norm = draw.choice(["squash", "tanh", "unit", "length"])
     x = torch.randn(draw.choice([1, 5, 16, 37, 3000]), draw.choice([1, 2, 3, 4, 7, 8, 12, 16, 17, 70]))
     x = (x + x.sign() * 0.5) * draw.choice([0.1, 1, 30])
     x[3:4] = 0
-    exact = x.double().requires_grad_()
-    expected = compiled._resized(exact, norm)
-    grad = torch.randn(expected.shape)
-    what = f"seed {seed}, {norm} of {tuple(x.shape)}"
-    assert_close(cpp.resize(x, norm)[0], expected.detach(), what)
-    assert_close(
-        cpp.resize_backward([grad], [True], x, norm)[0], torch.autograd.grad(expected, exact, grad)[0], what
+    grad = torch.randn(x.shape[:1] if norm == "length" else x.shape)
+    expected = results(norms.resize, [x.double(), norm], [0], [grad])
+    found = results(functools.partial(RESIZE, backend), [x.to(device), norm], [0], [grad])
+    for pair in zip(found, expected, strict=True):
+        assert_close(*pair, f"seed {seed}, {norm} of {tuple(x.shape)}")
+
+
+def check_nearest(seed, form=nearest.by_cpp, size=None):
+    """Whole numbers have many ties and exact distances, so the indices must be the reference's own."""
+    draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    count, dim, nodes = size or (
+        draw.choice([1, 2, 11, 24, 49, 140, 140]),
+        draw.choice([1, 2, 3, 4, 5, 8, 16, 17, 70]),
+        draw.choice([1, 2, 7, 16, 33, 70, 129, 200]),
     )
+    dtype, towns = draw.choice([torch.float32, torch.float64]), draw.choice([1, 1, 2])
+
+    def rows(length):
+        town = torch.randint(towns, (length, 1), generator=generator)
+        return (torch.randint(-4, 5, (length, dim), generator=generator) + 5000 * town - 700).to(dtype)
+
+    x, c = rows(count), rows(nodes)
+    metric, gaps = draw.choice(["euclidean"] * 3 + ["manhattan"]), draw.random() < 0.2
+    if gaps:
+        x[torch.rand(x.shape, generator=generator) < 0.2] = torch.nan
+    if draw.random() < 0.3:
+        draw.choice([x, c])[0, -1] = draw.choice([torch.nan, torch.inf, -torch.inf])
+    # Distances between towns are rounded, so a point is asked only for as many nodes as its own has.
+    own = (c[:, 0] > 0).sum().item()
+    if towns > 1 and min(own, nodes - own) < 6:
+        x, c = (x + 704) % 5000, (c + 704) % 5000
+    arguments = min(nodes, draw.choice([1, 1, 2, 5])), metric, gaps
+    expected = nearest.reference(x.double(), c.double(), *arguments)
+    assert torch.equal(form(x, c, *arguments)[0], expected), (seed, x.shape, c.shape, dtype, arguments)

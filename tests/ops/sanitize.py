@@ -27,9 +27,11 @@ def replay(name, folder):
     for threads in (1, 3):
         torch.set_num_threads(threads)
         for seed in range(threads, threads + SEEDS, 1 if threads == 1 else 10):
-            draws.check_step(1000 + seed), draws.check_competition(1000 + seed), draws.check_norm(1000 + seed)
+            draws.check_rule(1000 + seed), draws.check_competition(1000 + seed), draws.check_norm(1000 + seed)
+            draws.check_nearest(1000 + seed)
+        draws.check_nearest(0, size=(700, 19, 300))
         for seed, size in enumerate(draws.LARGE * 2):
-            draws.check_step(threads * 10 + seed, size), draws.check_competition(seed, size)
+            draws.check_rule(threads * 10 + seed, size), draws.check_competition(seed, size)
     print(f"{name}: clean", flush=True)
     # An output one row too short must be reported, or a clean run would mean nothing.
     short = torch.empty(15, 16)

@@ -24,15 +24,16 @@ def error(found, truth):
 
 @pytest.mark.parametrize("backend", [pytest.param("cpp", marks=needs_cpp), "torch"])
 @pytest.mark.parametrize("router", NORMALISING)
-def test_matrices_of_rank_one_lose_no_more_than_formed_votes_do(router, backend):
-    layer = sc.CapsuleLayer(sc.ReducedVotes(96, 8, 10, 16), NORMALISING[router](10, 16), backend=backend)
-    layer.votes.weight.data = 0.01 * torch.randn(10, 16, 96, 1) * torch.randn(10, 1, 96, 8)
-    formed, x = copy.deepcopy(layer), sc.squash(torch.randn(32, 96, 8))
-    formed.backend = "reference"
-    truths = step(copy.deepcopy(formed).double(), (x.double(),))["gradients"]
-    results = step(layer, (x,))["gradients"], step(formed, (x,))["gradients"], truths
-    for found, plain, truth in zip(*results, strict=True):
-        assert error(found, truth) < 1e-4 + 5 * error(plain, truth)
+def test_votes_that_nearly_cancel_keep_their_digits(router, backend):
+    # Each vote is a thousandth of its terms. That costs three digits, and a quadratic form would lose six.
+    layer = sc.CapsuleLayer(sc.ReducedVotes(24, 8, 5, 16), NORMALISING[router](5, 16), backend=backend)
+    layer.votes.weight.data = torch.randn(5, 16, 24, 8) / 16
+    layer.votes.weight.data[..., 1] = layer.votes.weight.data[..., 0]
+    formed, x = copy.deepcopy(layer).double(), torch.randn(32, 24, 8)
+    x[..., 0], x[..., 1], formed.backend = 1024, -1024, "reference"
+    found, truth = step(layer, (x,)), step(formed, (x.double(),))
+    for part in ("outputs", "gradients"):
+        assert max(map(error, found[part], truth[part])) < 2e-3
 
 
 class EveryRouter(nn.ModuleDict):

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from somcaps.ops import cpp, library, reference, toolchain
+from somcaps.ops import cpp, library, toolchain
+from somcaps.ops.rule import SoftRule
 from tests.conftest import ROOT, needs_cpp
 from tests.contract.support import assert_same
 from tests.ops import draws
@@ -35,27 +36,29 @@ def threads(monkeypatch):
 
 def usual():
     x, w = draws.factors(24, 130, 8, 10, 16)
-    return x, w, torch.randn(24, 10, 16), None, None, None, False, False
+    return x, w, torch.randn(24, 10, 16), None, None, None, None, SoftRule(2, "unit")
 
 
 def both_passes(arguments):
-    won, mass = cpp.soft_step(*arguments)
-    return won, mass, cpp.soft_step_backward([won, mass], [True] * 3 + [False] * 2, *arguments)
+    *found, trail, sums = cpp.iterate(*arguments)
+    return found, cpp.iterate_backward(found, [True] * 3 + [False] * 3, [trail, sums], *arguments)
 
 
 @pytest.mark.parametrize("offset", [-500.0, 0.0, 500.0])
 def test_shares_keep_their_digits_however_small_and_wherever_the_logits_lie(instruction_set, offset):
     logits = offset - torch.tensor([[0.0, 1.0, 10.0, 30.0, 75.0]])
     x, w = draws.factors(1, 1, 3, 5, 2)
-    mass = cpp.soft_step(x, w, torch.zeros(5, 2), logits, None, None, False, False)[1]
+    mass = cpp.iterate(
+        0 * x, w, torch.zeros(5, 2), None, logits, None, None, SoftRule(1, metric="euclidean")
+    )[1]
     torch.testing.assert_close(mass, logits.softmax(1), rtol=1e-5, atol=0)
 
 
-def test_the_step_equals_the_reference(instruction_set):
+def test_the_rule_equals_the_reference(instruction_set):
     for seed in range(150):
-        draws.check_step(seed)
+        draws.check_rule(seed)
     for seed, size in enumerate([(3, 20, 1, 4, 5), (3, 20, 5, 4, 1), (1, 1, 1, 1, 1)] * 4):
-        draws.check_step(seed, size)
+        draws.check_rule(seed, size)
 
 
 def test_the_competition_and_the_norms_equal_the_reference(instruction_set):
@@ -68,26 +71,17 @@ def test_the_competition_and_the_norms_equal_the_reference(instruction_set):
 def test_every_blocking_on_several_threads(size, threads):
     for count in (1, 2, 5):
         threads(count)
-        draws.check_step(count + size[0], size)
+        draws.check_rule(count + size[0], size)
     draws.check_competition(size[0], size)
 
 
-def test_a_chain_adds_up_its_gradients_when_threads_split_the_batch(instruction_set, threads, monkeypatch):
+def test_every_output_is_written_when_threads_split_the_batch(instruction_set, threads, monkeypatch):
     threads(3)
     empty = library.empty
     # Memory fresh from the system is zero, which would hide a sum into an array that was never written.
     monkeypatch.setattr(library, "empty", lambda shape: empty(shape).fill_(torch.nan))
-    torch.manual_seed(0)
-    shared = draws.factors(600, 3, 16, 9, 8)  # too few children to share out
-    exact = [x.requires_grad_() for x in draws.wide(shared)]
-    carry, needs = None, [True] * 2 + [False] * 3
-    for last in (False, True):
-        rest = torch.randn(600, 9, 8), None, None, "squash", False, False  # under a norm no step is deferred
-        grad = torch.randn(600, 9, 8)
-        found, carry = cpp.soft_step_chained(carry, last, [grad, None], needs, *shared, *rest)
-        reference.soft_step(*exact, *draws.wide(rest))[0].backward(grad.double())
-    draws.assert_close(found[0], exact[0].grad, "children")
-    draws.assert_close(found[1], exact[1].grad, "matrices")
+    for seed in range(6):
+        draws.check_rule(seed, (600, 3, 16, 9, 8))  # too few children to share out
 
 
 def test_threads_add_up_in_a_fixed_order_and_callers_may_be_threads(threads):
@@ -102,9 +96,9 @@ def test_threads_add_up_in_a_fixed_order_and_callers_may_be_threads(threads):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_bad_number_shows_in_its_own_sample_alone(bad, instruction_set):
     arguments = usual()
-    clean = cpp.soft_step(*arguments)[0]
+    clean = cpp.iterate(*arguments)[0]
     arguments[0][3, 129, 7] = bad
-    won = cpp.soft_step(*arguments)[0]
+    won = cpp.iterate(*arguments)[0]
     assert not won[3].isfinite().any()
     assert_same(won[4:], clean[4:])
     assert_same(won[:3], clean[:3])
@@ -131,15 +125,15 @@ def test_strided_inputs_are_copied():
         (1, lambda w: w[:, :, 1:], "w"),
         (2, lambda c: c[1:], "c"),
         (2, lambda c: c[0, 1:], "c"),
-        (3, lambda _: torch.zeros(24, 9), "bias"),
-        (4, lambda _: torch.ones(24, 130, dtype=torch.bool), "weights"),
+        (4, lambda _: torch.zeros(24, 9), "bias"),
+        (3, lambda _: torch.ones(24, 130, dtype=torch.bool), "weights"),
     ],
 )
 def test_no_pointer_is_passed_unchecked(index, spoil, name):
     arguments = list(usual())
     arguments[index] = spoil(arguments[index])
     with pytest.raises(ValueError, match=f"^{name} must be a contiguous float32 CPU tensor of shape"):
-        cpp.soft_step(*arguments)
+        cpp.iterate(*arguments)
 
 
 FORK = """
@@ -149,13 +143,13 @@ torch.set_num_threads(2)
 arguments = usual()
 torch.ones(10**6).sum()
 threads = len(os.listdir("/proc/self/task"))
-expected = cpp.soft_step(*arguments)[0].tolist()
+expected = cpp.iterate(*arguments)[0].tolist()
 if len(os.listdir("/proc/self/task")) != threads:
     sys.exit("the kernels keep threads beside torch's")
 if os.fork() == 0:
     signal.alarm(60)
     torch.set_num_threads(2)  # LLVM's runtime forgets it
-    os._exit(cpp.soft_step(*arguments)[0].tolist() != expected)
+    os._exit(cpp.iterate(*arguments)[0].tolist() != expected)
 sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import somcaps as sc
-from somcaps.ops import blocked, library
+from somcaps.ops import dispatch, library
 from somcaps.votes import FactoredVotes
 from tests.conftest import needs_cpp
 from tests.contract.support import assert_near, assert_same, step
@@ -32,8 +32,8 @@ def test_the_report_names_each_layer_its_back_end_and_the_reasons():
         layer(), sc.CapsuleLayer(sc.ReducedVotes(3, 6, 2, 5), sc.DynamicRouting(2, 5), fused=False)
     )
     lines = str(sc.explain(net, X)).splitlines()
-    assert lines[:2] == ["0", f"  soft_step: cpp ({library.current.instruction_set})"]
-    assert lines[2].startswith("    not triton: it runs only when asked for")
+    assert lines[:2] == ["0", f"  iterate: cpp ({library.current.instruction_set})"]
+    assert lines[2] == "    not triton: the tensors are on cpu, not on a CUDA device"
     assert lines[3:5] == ["1", "  routing: reference"]
     assert lines[5:] == ["    not triton or cpp or torch: fused=False forms the votes"]
 
@@ -143,7 +143,7 @@ def test_pytorch_forms_the_votes_of_a_small_batch(monkeypatch):
 
 
 def test_a_gpu_takes_the_usual_layer_in_one_block():
-    blocks = {kind: len(blocked.cut(1152, 128 * 10 * 8, torch.device(kind))) for kind in ("cuda", "cpu")}
+    blocks = {kind: len(dispatch.cut(1152, 128 * 10 * 8, torch.device(kind))) for kind in ("cuda", "cpu")}
     assert blocks["cuda"] == 1 < blocks["cpu"]
 
 

@@ -8,7 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from somcaps import CapsuleLayer, DynamicRouting, ReducedVotes, SOMRouting
-from somcaps.ops import blocked, compiled
+from somcaps.ops import dispatch, operators
+from somcaps.ops.rule import SoftRule
 from tests.conftest import needs_cpp
 from tests.contract.support import assert_near, loss_of
 from tests.ops.draws import factors
@@ -20,9 +21,21 @@ def test_the_operators_pass_opcheck():
     x, w = (each.requires_grad_() for each in factors(3, 5, 4, 2, 6))
     c = torch.randn(3, 2, 6, requires_grad=True)
     calls = {
-        compiled.soft_step: ("cpp", x, w, c, torch.randn(3, 2), None, "squash", False, False),
-        compiled.compete: ("cpp", x.data, w.data, c.data[0], torch.ones(1), None, False, None, "hard", False),
-        blocked.SIMILARITY: ("torch", x.data.permute(1, 2, 0), w, c.data.permute(1, 2, 0)),
+        operators.ITERATE: ("cpp", x, w, c, None, None, None, "squash", *SoftRule(2, "unit")),
+        operators.COMPETE: (
+            "cpp",
+            x.data,
+            w.data,
+            c.data[0],
+            torch.ones(1),
+            None,
+            False,
+            None,
+            "hard",
+            False,
+            False,
+        ),
+        operators.PRODUCTS["similarity"]: ("torch", x, w, c),
     }
     for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator.forward, arguments).values()) == {"SUCCESS"}
@@ -120,7 +133,7 @@ def traced(layer, x):
     ],
 )
 def test_each_use_of_autograd_gives_what_formed_votes_give(use, backend, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 50)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 50)
     layer = CapsuleLayer(ReducedVotes(19, 8, 3, 6), DynamicRouting(3, 6, iterations=6), backend=backend)
     formed, x = copy.deepcopy(layer), torch.randn(2, 19, 8)
     formed.backend = "reference"
@@ -136,7 +149,7 @@ def test_an_input_changed_before_the_backward_pass_is_an_error():
         loss.backward()
 
 
-@pytest.mark.parametrize(("router", "operator"), [(DynamicRouting, "soft_step"), (SOMRouting, "compete")])
+@pytest.mark.parametrize(("router", "operator"), [(DynamicRouting, "iterate"), (SOMRouting, "compete")])
 def test_the_compiler_keeps_the_kernel_and_export_does_not(router, operator):
     layer, x, graphs = CapsuleLayer(ReducedVotes(5, 4, 3, 6), router(3, 6)), torch.randn(2, 5, 4), []
     torch.compile(layer, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)(x)

@@ -50,9 +50,9 @@ def shard(split):
     return slice(split) if dist.get_rank() == 0 else slice(split, None)
 
 
-def train(layer, call, rows=slice(None), scale=1):
+def train(layer, call, rows=slice(None), scale=1, lr=0.05):
     """Take three SGD steps on a summed loss. ``scale`` undoes a wrapper's averaging of gradients."""
-    optimiser = torch.optim.SGD(layer.parameters(), lr=0.05)
+    optimiser = torch.optim.SGD(layer.parameters(), lr=lr)
     for children, mask in batches():
         optimiser.zero_grad()
         scores = call(children[rows], mask[rows]).scores
@@ -172,7 +172,7 @@ def start_and_revive(layer, call, rows=slice(None), scale=1):
     start_maps(call, *batch)
     started = layer.routing.parents.clone()
     layer.routing.parents[2] = 50
-    train(layer, call, rows, scale)
+    train(layer, call, rows, scale, 1e-6)  # the far node makes steep gradients
     moved = list(revive_maps(call, *batch).values())
     return {"started": started, "moved": moved, **train(layer, call, rows, scale)}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMRouting
-from somcaps.ops import blocked, library
+from somcaps.ops import dispatch, library
 from somcaps.ops.dispatch import record
 from tests.conftest import needs_cpp, shared_path
 from tests.contract.support import EXHAUSTIVE
@@ -59,7 +59,7 @@ def test_the_reference_still_gives_the_stored_steps():
     ids=["formed", "vote-free", "blocked"],
 )
 def test_each_path_in_pytorch_gives_the_stored_steps(how, block, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", block)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", block)
     for case in OURS:
         assert_matches(by_layer(case, dtype=dtype, **how), case, tolerance)
 

@@ -1,7 +1,6 @@
 """Lattices and Euclidean competition, on every path, against loops."""
 
 import copy
-import functools
 import pickle
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 import somcaps
 from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMRouting, TiedVotes
 from somcaps.functional.lattice import spread
-from somcaps.ops import blocked, compiled, cpp, reference
+from somcaps.ops import cpp, dispatch, reference
 from somcaps.votes import FactoredVotes, tied
 from tests.conftest import needs_cpp
 from tests.contract.support import assert_near, assert_same, gradients, loss_of, step
@@ -49,8 +48,8 @@ def router(rule, count=6, dim=5, **options):
 @pytest.mark.parametrize("kind", VOTES)
 @pytest.mark.parametrize("given", ["mask", "mask weights", "weights parent_mask"])
 def test_every_path_equals_the_loops_in_values_and_gradients(name, kind, given, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 30)
-    monkeypatch.setattr(tied, "SMALL", 0)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 30)
+    monkeypatch.setattr(dispatch, "SMALL_TIED", 0)
     rule, options = name.split("-")[0], OPTIONS[name]
     layer = CapsuleLayer(VOTES[kind](), router(rule, **options), dtype=F64)
     x = torch.randn(3, 4, 6 if kind == "tied-wide" else 3, dtype=F64, requires_grad=True)
@@ -89,38 +88,15 @@ SIZES = [(1, 1, 2, 1, 2), (21, 17, 8, 10, 16), (45, 70, 5, 3, 7), (35, 37, 16, 3
 
 @needs_cpp
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("norm", [None, "squash", "tanh", "unit"])
-def test_the_compiled_step_by_distance(size, norm):
-    batch, count, _, parents, dim = size
-    centres = torch.randn(*((batch,) if norm in (None, "tanh") else ()), parents, dim) / dim**0.5
-    bias = torch.randn(batch, parents).masked_fill(torch.rand(batch, parents) < 0.2, -torch.inf)
-    tensors = [*factors(*size), centres, bias, torch.rand(batch, count)]
-    tensors[0][0, 0] = 0
-    found = []
-    for function, inputs in [
-        (functools.partial(compiled.nearest_step, "cpp"), tensors),
-        (reference.nearest_step, wide(tensors)),
-    ]:
-        inputs = [x.requires_grad_() for x in inputs]
-        outputs = function(*inputs, inputs[0].new_tensor(0.7), norm)
-        found.append([*[out.detach() for out in outputs], *torch.autograd.grad(loss_of(outputs), inputs)])
-    for value, exact in zip(*found, strict=True):
-        assert_close(value, exact, f"{size} {norm}")
-
-
-@needs_cpp
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize(("winners", "norm"), [("hard", None), ("softmax", "tanh")])
-def test_the_compiled_competition_by_distance(size, shared, winners, norm):
+def test_the_compiled_competition_by_distance(size, winners, norm):
     batch, count, child_dim, parents, dim = size
     # Small whole numbers give exact distances, so both forms pick the same winners, ties included.
-    x, w = (t.mul(2).round() for t in factors(batch, count, child_dim, 2 if shared else parents, dim))
+    x, w = (t.mul(2).round() for t in factors(batch, count, child_dim, parents, dim))
     centres = torch.randn(parents, dim).mul(2).round()
-    centres[0] -= centres.sum(0) % parents  # and a whole mean
     centres = centres if norm is None else centres / centres.abs().max().clamp_min(1)
     thetas, weights = torch.tensor([1.0, 0.5][:parents]), torch.randint(3, (batch, count)).float()
-    arguments = x, w, centres, thetas, weights, shared, norm, winners, False, True
+    arguments = x, w, centres, thetas, weights, False, norm, winners, False, True
     for found, expected in zip(cpp.compete(*arguments), reference.compete(*wide(arguments)), strict=True):
         assert_close(found, expected, f"{size}")
 
@@ -128,18 +104,19 @@ def test_the_compiled_competition_by_distance(size, shared, winners, norm):
 @pytest.mark.parametrize("kind", ["reduced", "shared", "tied"])
 @pytest.mark.parametrize("rule", ["shared", "batch", "literal"])
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_no_votes_are_formed_where_the_dot_metric_forms_none(kind, rule, backend):
+def test_distances_materialise_only_shared_votes(kind, rule, backend):
     def forms(**options):
         layer = CapsuleLayer(VOTES[kind](), router(rule, **options), backend=backend)
         return "reference" in somcaps.explain(layer, torch.randn(9, 4, 3)).backends
 
-    assert forms(**HEXAGONS) == forms() == (kind == "shared" and rule != "shared")
+    assert forms() == (kind == "shared" and rule != "shared")
+    assert forms(**HEXAGONS) == (kind == "shared")
 
 
 @pytest.mark.parametrize("types", [1, 3, 64])
 @pytest.mark.parametrize("norm", [None, "unit"])
 def test_tied_votes_compete_in_blocks(types, norm, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 2000)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 2000)
     x, parents = torch.randn(40, 7 * types, 3, dtype=F64), torch.randn(30, 4, dtype=F64)
     votes = tied.TiedFactors(x, torch.randn(30, 4, types, 3, dtype=F64))
     votes = votes if norm is None else votes.normalized(norm)
@@ -168,7 +145,7 @@ def test_distances_do_not_cancel_far_from_the_origin(columns):
 @pytest.mark.parametrize("kind", ["reduced", "shared", "tied", "tied-wide"])
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_nor_do_they_for_votes_that_are_never_formed(kind, backend, monkeypatch):
-    monkeypatch.setattr(tied, "SMALL", 0)
+    monkeypatch.setattr(dispatch, "SMALL_TIED", 0)
     layer = CapsuleLayer(VOTES[kind](), SOMRouting(6, 5, **EUCLIDEAN), backend=backend).eval()
     x = 1000 + torch.randn(50, 4, 6 if kind == "tied-wide" else 3)
     with torch.no_grad():  # the same matrices for each child, so that all votes lie near their parent
@@ -185,7 +162,7 @@ def test_stored_shared_votes_compete_in_blocks(metric, monkeypatch):
     whole = SOMRouting(6, 5, metric=metric, dtype=F64, **GRID)
     parts, votes, mask = copy.deepcopy(whole), torch.randn(9, 7, 1, 5, dtype=F64), torch.rand(9, 7) < 0.7
     whole(votes.expand(-1, -1, 6, -1), mask)
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 100)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 100)
     parts(votes, mask)
     assert_near([parts.parents, parts.win_counts], [whole.parents, whole.win_counts])
 
@@ -248,3 +225,28 @@ def test_a_router_pickled_without_these_options_has_their_defaults(rule):
         del vars(old)[name]
     assert_same(pickle.loads(pickle.dumps(old))(votes), new(votes))
     assert list(router(rule, **HEXAGONS).state_dict()) == ["parents"]
+
+
+TOWNS = torch.tensor([[40.71, -74.0], [51.5, -0.12], [35.68, 139.69]])
+
+
+@pytest.mark.parametrize("kind", [ReducedVotes, SharedVotes, TiedVotes])
+@pytest.mark.parametrize("rule", ["shared", "batch"])
+@pytest.mark.parametrize("backend", ["auto", "torch", "reference"])
+def test_distances_do_not_cancel_among_tight_clusters_that_lie_far_apart(kind, rule, backend, monkeypatch):
+    monkeypatch.setattr(dispatch, "SMALL_TIED", 0)
+    # On a grid of 1 / 1024, every difference is exact.
+    x, nodes = (((TOWNS.repeat(n, 1) + 0.02 * torch.randn(3 * n, 2)) * 1024).round() / 1024 for n in (20, 4))
+    votes = TiedVotes(2, 12, 2) if kind is TiedVotes else kind(1, 2, 1 if kind is SharedVotes else 12, 2)
+    votes.weight.data = torch.eye(2)[:, None].expand_as(votes.weight).clone()
+    options = {"lr": 1.0} if rule == "shared" else {"iterations": 1, "sharpness": 1000.0}
+    layer = CapsuleLayer(votes, router(rule, 12, 2, **EUCLIDEAN, **options), backend=backend)
+    layer.routing.parents.copy_(nodes)
+    nearness = (x.double()[:, None] - nodes).square().sum(2) / -2
+    if rule == "batch":
+        expected = (1000 * nearness).softmax(1)[..., None] * x[:, None]
+        return assert_near(layer(x[:, None]).capsules.double(), expected, 1e-3)
+    torch.testing.assert_close(layer.eval()(x[:, None]).scores.double(), nearness, rtol=1e-5, atol=1e-9)
+    assert torch.equal(layer.assignments(x[:, None])[:, 0].argmax(1), nearness.argmax(1))
+    layer.train()(x[:, None])
+    assert torch.equal(layer.routing.win_counts, nearness.argmax(1).bincount(minlength=12))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMRouting
-from somcaps.ops import blocked
+from somcaps.ops import dispatch
 from tests.references.per_sample import per_sample_routing
 
 NORMS = (None, "squash", "tanh", "unit")
@@ -49,8 +49,8 @@ def test_every_path_equals_the_reference_in_values_and_gradients(rule, seed, mon
 
     vote_mask = mask.repeat_interleave(2 if seed % 2 else 1, 1)
     want = with_gradients(per_sample_routing(votes(children), router.parents, vote_mask, **options))
-    for fused, block in ((False, blocked.CPU_BLOCK), (True, blocked.CPU_BLOCK), (True, 60)):
-        monkeypatch.setattr(blocked, "CPU_BLOCK", block)
+    for fused, block in ((False, dispatch.CPU_BLOCK), (True, dispatch.CPU_BLOCK), (True, 60)):
+        monkeypatch.setattr(dispatch, "CPU_BLOCK", block)
         torch.testing.assert_close(
             with_gradients(CapsuleLayer(votes, router, fused=fused)(children, mask)), want
         )

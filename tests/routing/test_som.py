@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.optim.swa_utils import update_bn
 
 from somcaps import CapsuleLayer, ReducedVotes, SharedVotes, SOMRouting
-from somcaps.ops import blocked
+from somcaps.ops import dispatch
 from tests.contract.support import assert_near, assert_same, gradients, loss_of
 from tests.references.som import som_routing
 from tests.references.voting import cast_votes
@@ -262,6 +262,6 @@ def test_an_update_gathered_from_blocks_of_children_equals_the_whole(kind, vote_
     in_blocks = copy.deepcopy(whole)
     in_blocks.fused = True
     children, mask = torch.randn(5, 7, 2, dtype=torch.double), torch.rand(5, 7) < 0.7
-    monkeypatch.setattr(blocked, "CPU_BLOCK", 180)  # six and one children, or two at a time if shared
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", 180)  # six and one children, or two at a time if shared
     torch.testing.assert_close(in_blocks(children, mask), whole(children, mask))
     assert torch.equal(in_blocks.routing.win_counts, whole.routing.win_counts)

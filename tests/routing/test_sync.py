@@ -36,11 +36,11 @@ def ranks(tmp_path_factory):
     return of
 
 
-def assert_equals_one_process(found, layer, work=train, tolerance=1e-9):
+def assert_equals_one_process(found, layer, work=train):
     expected = work(layer, layer)
-    assert_near(torch.cat([rank.pop("scores") for rank in found]), expected.pop("scores"), tolerance)
+    assert_near(torch.cat([rank.pop("scores") for rank in found]), expected.pop("scores"))
     assert_same(*found)
-    assert_near(found[0], expected, tolerance)
+    assert_near(found[0], expected)
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -62,8 +62,7 @@ def test_so_do_compiled_and_sharded_layers(ranks, scenario, options):
 def test_starting_and_reviving_equal_one_process(ranks, options, split):
     found = ranks(f"mended-{options}-{split}")
     assert 2 in found[0]["moved"][0]
-    # The far node makes steep gradients, which magnify the rounding.
-    assert_equals_one_process(found, build(sync=False, **MENDED[options]), start_and_revive, 1e-6)
+    assert_equals_one_process(found, build(sync=False, **MENDED[options]), start_and_revive)
 
 
 def test_a_node_is_idle_only_if_it_won_on_no_rank(ranks):

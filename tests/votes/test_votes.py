@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from somcaps.ops import blocked
+from somcaps.ops import dispatch
 from somcaps.votes import FactoredVotes, StoredVotes
 from tests.contract.support import assert_near, loss_of
 from tests.references.norms import NEW_LENGTH
@@ -54,7 +54,7 @@ def factors(shared, child_dim=3, dim=6, dtype=torch.float64):
 )
 @pytest.mark.parametrize("block", [2**30, 80])
 def test_answers_and_their_gradients(kind, shared, norms, dim, block, monkeypatch):
-    monkeypatch.setattr(blocked, "CPU_BLOCK", block)
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", block)
     x, weight, c, a = given = factors(shared, dim=dim)
     for name, (ask, compute) in QUESTIONS.items():
         votes, whole = kind(x, weight, shared), cast_votes(x, weight, shared)

@@ -5,55 +5,49 @@
 
 using Index = std::int64_t;
 
-enum Norm : Index { kNoNorm, kSquash, kTanh, kUnit, kLength, kSame };
+enum Norm : Index { kNoNorm, kSquash, kTanh, kUnit, kLength };
 enum Winners : Index { kHard, kSoftmax, kTanhWinners };
 
 // GOMP_parallel of the OpenMP runtime that torch has loaded.
 using Fork = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
-constexpr Index kGroup = 16, kSteps = 3;
-
-// Another step on the same votes, which has left its gradient of them, dv = A g + ds c, to this call.
-struct Deferred {
-  const float* factors;  // A and ds, (I / kGroup rounded up, B, J, 2, kGroup)
-  const float* g;        // (B, J, D), as is c
-  const float* c;
-};
-
 // Arrays are contiguous, and null where absent or not wanted. An output is written whole.
 struct Call {
   Index batch, children, child_dim;  // B, I, Di
   Index columns, parents, dim;       // K, J, D; K = J unless the votes are shared
-  Index norm, raw_sum, detach, own_parents, add_weight, add_x, steps;
-  Index shared, winners, ranks, use_similarity, euclidean;
+  Index norm, euclidean;             // the norm is that of the votes
+  // A SoftRule; see somcaps/ops/rule.py.
+  Index steps, move_norm, capsule_norm, accumulate, summed, cosine, detach, own_parents;
+  Index shared, winners, ranks, use_similarity;  // a competition
+  Index gaps, wide;  // of a search: whether NaN is skipped, and whether x and c hold doubles
   Index threads;
+  double rate, sharpness;
   Fork fork;
   float* workspace;
   const float* x;          // (B, I, Di)
   const float* w;          // (K, D, I, Di)
   const float* c;          // (B, J, D) if own_parents, else (J, D)
-  const float* bias;       // (B, J), or (J) in a competition
+  const float* bias;       // (B, J)
   const float* weights;    // (B, I)
   const float* thetas;     // (ranks)
-  const float* curvature;  // one number k, under a norm: a step's logits lose k |u|^2 / 2
-  const float* grad_out;
-  const float* grad_mass;
+  const float* grad_out;   // (B, J, D)
+  const float* grad_mass;  // (B, J)
   float* out;
   float* mass;
-  float* grad_x;  // added to, not written, if add_x
-  float* grad_w;  // added to, not written, if add_weight
-  float* grad_c;  // (B, J, D), whatever the shape of c
-  float* grad_bias;
+  float* trail;  // (steps, B, J, D): the parents of each step, which the backward pass reads
+  float* sums;   // likewise, what each step's move or capsules are the norm of
+  float* grad_x;
+  float* grad_w;
+  float* grad_c;  // (B, J, D), whatever the shape of c, and as if c had its norm already
   float* grad_weights;
-  float* factors;             // for a later call's `deferred`
-  Deferred deferred[kSteps];  // the first `steps` of them
 };
 
 // Each returns how many floats of workspace it needs, and runs only if it has been given them or needs none.
 extern "C" {
-Index somcaps_step_forward(const Call* call);
-Index somcaps_step_backward(const Call* call);
+Index somcaps_rule_forward(const Call* call);
+Index somcaps_rule_backward(const Call* call);
 Index somcaps_compete(const Call* call);
+Index somcaps_nearest(const Call* call);
 Index somcaps_norm_forward(const Call* call);
 Index somcaps_norm_backward(const Call* call);
 const char* somcaps_fingerprint();

@@ -76,7 +76,6 @@ class Competition {
     }
   }
 
-  // Inner products, plus the bias that makes distances of them where the votes are shared.
   INLINE void by_product(Index t, Index round, Index at) {
     const Index count = tile.samples;
     Vec* const x = tile.children(t);
@@ -89,8 +88,6 @@ class Competition {
         similarity[b * J + j] *= gains[b * J + j];
       }
     }
-    for (Index b = 0; call.bias && b < count; ++b)
-      for (Index j = 0; j < J; ++j) similarity[b * J + j] += call.bias[j];
   }
 
   // Minus half the squared distance of each parent from its own vote.
@@ -101,9 +98,7 @@ class Competition {
       for (Index b = 0; b < tile.samples; ++b) {
         const Vec* const vote = votes + b * D;
         const Vec gain = call.norm ? gains[b * J + j] = stretch(vote, D, call.norm).gain : splat(1);
-        Vec sum{};
-        for (Index d = 0; d < D; ++d) sum += (gain * vote[d] - c[d]) * (gain * vote[d] - c[d]);
-        similarity[b * J + j] = sum * -0.5f;
+        similarity[b * J + j] = nearness(vote, gain, c, D);
       }
     }
   }
@@ -160,9 +155,8 @@ class Competition {
   INLINE void share(const Vec* s, Vec* out, Vec weight) {
     float thetas = 0;
     for (Index place = 0; place < call.ranks; ++place) thetas += call.thetas[place];
-    for (Index j = 0; j < J; ++j) out[j] = s[j];
     Vec peak, sum;
-    softmax(out, J, 1, 1, &peak, &sum);
+    softmax(s, 1, out, 1, J, 1, 1, &peak, &sum);
     for (Index j = 0; j < J; ++j) {
       const Vec win = (call.winners == kSoftmax ? out[j] : 2 * out[j] - 1) * weight,
                 wins = win * float(call.ranks);

@@ -14,16 +14,24 @@ struct Stretch {
   Vec bend;     // f'(n) - gain
 };
 
-INLINE Stretch stretch(const Vec* v, Index dim, Index norm) {
-  // Scaled by its largest entry, a vector has a square that neither overflows nor underflows.
+// Scaled by its largest entry, a vector has a square that neither overflows nor underflows.
+inline void measure_with_care(const Vec* v, Index dim, Vec& length, Vec& inverse) {
   Vec largest{}, squared{};
   for (Index d = 0; d < dim; ++d) largest = larger(magnitude(v[d]), largest);
   const Vec scale = select(largest > FLT_MIN, largest, splat(1)), shrink = 1 / scale;
   for (Index d = 0; d < dim; ++d) squared += (v[d] * shrink) * (v[d] * shrink);
-  const Mask zero = squared <= FLT_EPSILON * FLT_EPSILON;
-  const Vec small = root(squared);
-  const Vec n = select(zero, Vec{}, scale * small), inverse = select(zero, Vec{}, shrink / small);
-  if (norm == kSame) return {n, inverse, splat(1), Vec{}};
+  const Mask zero = squared <= FLT_EPSILON * FLT_EPSILON, usual = (length > 1e-15f) & (length < 1e15f);
+  // The other lanes keep their last digits, so that no sample affects another.
+  length = select(usual, length, select(zero, Vec{}, scale * root(squared)));
+  inverse = select(usual, inverse, select(zero, Vec{}, shrink / root(squared)));
+}
+
+INLINE Stretch stretch(const Vec* v, Index dim, Index norm) {
+  Vec even{}, odd = dim % 2 ? v[dim - 1] * v[dim - 1] : Vec{};
+  BY_FOUR for (Index d = 1; d < dim; d += 2) even += v[d - 1] * v[d - 1], odd += v[d] * v[d];
+  Vec n = root(even + odd), inverse = 1 / n;
+  if (!every((n > 1e-15f) & (n < 1e15f))) measure_with_care(v, dim, n, inverse);
+  if (norm == kNoNorm) return {n, inverse, splat(1), Vec{}};
   if (norm == kUnit || norm == kLength) return {n, inverse, inverse, -inverse};
 
   const Vec capped = select(n > 1e9f, splat(1e9f), n), power = capped * capped;
@@ -40,15 +48,25 @@ INLINE Stretch stretch(const Vec* v, Index dim, Index norm) {
   return {n, inverse, gain, 4 * faded / ((1 + faded) * (1 + faded)) - gain};
 }
 
-// Replace logits (parents, count), in rows `stride` apart, by their softmax over the parents. If all are
-// -inf, all become 0. Going along the rows keeps the reads in order, and many sums under way at once.
-INLINE void softmax(Vec* logits, Index parents, Index count, Index stride, Vec* peaks, Vec* sums) {
+// -|gain * v - c|^2 / 2, from the differences: far from the origin the terms of its expansion would cancel.
+INLINE Vec nearness(const Vec* v, Vec gain, const float* c, Index dim) {
+  Vec sum{};
+  for (Index d = 0; d < dim; ++d) sum += (gain * v[d] - c[d]) * (gain * v[d] - c[d]);
+  return sum * -0.5f;
+}
+
+// Write the softmax over the parents of `rate` times logits (parents, count), for a positive rate. Rows are
+// `from` apart in the logits and `to` in the result, which may replace them. If all are -inf, all become 0.
+// Going along the rows keeps the reads in order, and many sums under way at once.
+INLINE void softmax(const Vec* logits, Index from, Vec* out, Index to, Index parents, Index count, float rate,
+                    Vec* peaks, Vec* sums) {
   for (Index b = 0; b < count; ++b) peaks[b] = splat(-FLT_MAX), sums[b] = Vec{};
-  for (Index at = 0; at < parents * stride; at += stride)
-    for (Index b = 0; b < count; ++b) peaks[b] = larger(logits[at + b], peaks[b]);
-  for (Index at = 0; at < parents * stride; at += stride)
-    for (Index b = 0; b < count; ++b) sums[b] += logits[at + b] = decay(logits[at + b] - peaks[b]);
+  for (Index j = 0; j < parents; ++j)
+    for (Index b = 0; b < count; ++b) peaks[b] = larger(logits[j * from + b], peaks[b]);
+  for (Index j = 0; j < parents; ++j)
+    for (Index b = 0; b < count; ++b)
+      sums[b] += out[j * to + b] = decay(logits[j * from + b] - peaks[b], rate);
   for (Index b = 0; b < count; ++b) sums[b] = select(sums[b] == 0.0f, Vec{}, 1 / sums[b]);
-  for (Index at = 0; at < parents * stride; at += stride)
-    for (Index b = 0; b < count; ++b) logits[at + b] *= sums[b];
+  for (Index j = 0; j < parents; ++j)
+    for (Index b = 0; b < count; ++b) out[j * to + b] *= sums[b];
 }

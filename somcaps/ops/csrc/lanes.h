@@ -40,7 +40,7 @@ class Wanted {
 
 class Ahead {
  public:
-  enum Kind { kGradient, kMatrix, kFactors, kGradChildren, kChildren, kKinds };  // the most urgent first
+  enum Kind { kGradient, kMatrix, kGradChildren, kChildren, kKinds };  // the most urgent first
 
   Wanted& operator[](Kind kind) { return idle_ = false, wanted_[kind]; }
 

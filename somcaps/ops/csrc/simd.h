@@ -49,15 +49,25 @@ INLINE Vec root(Vec a) {
   return a;
 }
 
-// exp(x) for x <= 0, to two units in the last place. What would be subnormal, and slow, is 0. NaN stays.
-INLINE Vec decay(Vec x) {
-  const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
-  const Vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-  const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
-  Vec series = r * (1.0f / 720) + 1.0f / 120;
-  series = (((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
-  const Vec power = (Vec)(((Bits)shifted + 127u) << 23);
-  return select(x < -80.0f, Vec{}, (series * r + 1.0f) * power);
+INLINE bool every(Mask holds) {
+#if SOMCAPS_LANES == 16 && defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)holds) == 0xffff;
+#elif SOMCAPS_LANES == 8 && defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)holds) == 0xff;
+#else
+  int all = -1;
+  for (int lane = 0; lane < kLanes; ++lane) all &= holds[lane];
+  return all;
+#endif
+}
+
+// exp(rate * x) for rate * x <= 0. What would be subnormal, and slow, is 0. NaN stays.
+INLINE Vec decay(Vec x, float rate = 1) {
+  const float rounder = 12582912.0f + 127;  // 1.5 * 2^23: adding it leaves an exponent in the low bits
+  const Vec twos = x * (rate * 1.44269504f), shifted = twos + rounder, r = twos - (shifted - rounder);
+  Vec series = r * 1.32647272e-3f + 9.67151264e-3f;  // of 2^r, to two units in the last place
+  series = ((series * r + 5.55073374e-2f) * r + 2.40222421e-1f) * r + 6.93146978e-1f;
+  return select(twos < -115.0f, Vec{}, (series * r + 1.0f) * (Vec)((Bits)shifted << 23));
 }
 
 INLINE Quad load_quad(const float* from) {

@@ -35,6 +35,14 @@ class Arena {
     return reinterpret_cast<T*>(base_ + start);
   }
 
+  // Let the floats from `begin` to `end` of a workspace be handed out again, in other pieces.
+  static void reuse([[maybe_unused]] float* workspace, [[maybe_unused]] Index begin,
+                    [[maybe_unused]] Index end) {
+#if defined(__SANITIZE_ADDRESS__)
+    ASAN_UNPOISON_MEMORY_REGION(Arena(workspace).base_ + begin, 4 * (end - begin));
+#endif
+  }
+
   Index used() const { return used_; }
   Index needed() const { return used_ + kLine; }
 
@@ -112,7 +120,10 @@ struct Grid {
 class Summed {
  public:
   Summed(Arena& arena, float* out, Index size, Index copies)
-      : out_(out), size_(out ? size : 0), copies_(copies), spare_(arena.take<float>(size_ * (copies - 1))) {}
+      : out_(size ? out : nullptr),
+        size_(size),
+        copies_(copies),
+        spare_(arena.take<float>(size * (copies - 1))) {}
 
   float* copy(Index index) const { return !out_ || index == 0 ? out_ : spare_ + (index - 1) * size_; }
 

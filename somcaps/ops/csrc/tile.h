@@ -95,6 +95,13 @@ struct Tile {
     want_samples(ahead[Ahead::kChildren], call.x, from + samples, least(max_samples, end - from - samples));
   }
 
+  // The inverse of `load_samples`, for a gradient that lies as the children do.
+  void store_children(float* all, const Vec* from) const {
+    for (Index b = 0; b < samples; ++b)
+      for (Index t = 0; t < vectors; ++t)
+        unpack(all + offset(sample + b, t), from + (t * max_samples + b) * Di, present(t), Di);
+  }
+
   void want_samples(Wanted& wanted, const float* all, Index from, Index count) const {
     if (count > 0) wanted.set(all + offset(from, 0), count, row_floats(), call.children * Di, 8);
   }

@@ -1,0 +1,273 @@
+"""The Triton form of each operation, forward and backward. `somcaps.ops.reference` says what they compute."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from somcaps.ops.gpu import plans
+from somcaps.ops.gpu.launching import Launch, blocks, dense, on_device_of, padded
+from somcaps.ops.gpu.plans import Plan, plan
+
+if TYPE_CHECKING:
+    from somcaps.ops.rule import SoftRule
+
+Grads = Sequence[Any]
+Needs = Sequence[bool]
+#: Couplings, the gradients of what they won, the gradients of their logits, and their parents: all stacks.
+Pairs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+
+def _forward(form: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a form run on its tensors' device, with each of them `dense`."""
+
+    @wraps(form)
+    def run(*arguments: Any) -> Any:
+        with on_device_of(arguments[0]):
+            return form(*[dense(x) if isinstance(x, Tensor) else x for x in arguments])
+
+    return run
+
+
+def _backward(form: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(form)
+    def run(grads: Grads, needs: Needs, kept: Sequence[Tensor], *arguments: Any) -> Any:
+        with on_device_of(arguments[0]):
+            arguments = tuple([dense(x) if isinstance(x, Tensor) else x for x in arguments])
+            return form([dense(grad) for grad in grads], needs, kept, *arguments)
+
+    return run
+
+
+def _parts(launch: Launch, like: Tensor, *shape: int) -> Tensor:
+    """Return room for a result, or for each of its parts."""
+    return like.new_empty(shape if launch.grid[1] == 1 else (launch.grid[1], *shape))
+
+
+def _total(launch: Launch, parts: Tensor) -> Tensor:
+    return parts if launch.grid[1] == 1 else parts.sum(0)
+
+
+def _similarity(p: Plan, x: Tensor, w: Tensor, c: Tensor) -> Tensor:
+    out = w.new_empty(p.I, p.J, p.B)
+    p.launch("similarity", False)(x, w, c, None, out, 0, 0)
+    return out
+
+
+def _gather(p: Plan, x: Tensor, w: Tensor, a: Tensor) -> Tensor:
+    launch = p.launch("gather")
+    launch(x, w, a, out := _parts(launch, w, p.B, p.J, p.D), 0)
+    return _total(launch, out)
+
+
+def _factors(
+    p: Plan, needs: Needs, x: Tensor, w: Tensor, pairs: Pairs, steps: int = 1, first: int = 1
+) -> list[Any]:
+    """Return the gradients of the children and the matrices, over all the pairs."""
+    by_x = by_w = None
+    if needs[0]:
+        launch = p.launch("scatter", steps, first)
+        launch(w, *pairs, by_x := _parts(launch, x if launch.grid[1] == 1 else w, *x.shape))
+        by_x = by_x if launch.grid[1] == 1 else by_x.sum(0).to(x.dtype)
+    if needs[1]:
+        launch = p.launch("outer", steps, first)
+        period = launch.fixed["period"]
+        launch(x, *pairs, by_w := _parts(launch, w, p.J, p.D, period or p.I, p.K))
+        by_w = (
+            _total(launch, by_w)
+            if period is None
+            else by_w.view(-1, p.J, p.D, period // p.T, p.T, p.K).sum((0, 3))
+        )
+    return [by_x, by_w]
+
+
+@_forward
+def similarity(x: Tensor, w: Tensor, c: Tensor) -> tuple[Tensor]:
+    return (_similarity(plan(x, w), x, w, c),)
+
+
+@_backward
+def similarity_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, c: Tensor) -> list[Any]:
+    p = plan(x, w)
+    return [
+        *_factors(p, needs, x, w, (grads[0], c, None, None)),
+        _gather(p, x, w, grads[0]) if needs[2] else None,
+    ]
+
+
+@_forward
+def weighted_sum(x: Tensor, w: Tensor, a: Tensor) -> tuple[Tensor]:
+    return (_gather(plan(x, w), x, w, a),)
+
+
+@_backward
+def weighted_sum_backward(
+    grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, a: Tensor
+) -> list[Any]:
+    p = plan(x, w)
+    return [
+        *_factors(p, needs, x, w, (a, grads[0], None, None)),
+        _similarity(p, x, w, grads[0]) if needs[2] else None,
+    ]
+
+
+@_forward
+def distances(x: Tensor, w: Tensor, c: Tensor | None) -> tuple[Tensor]:
+    p = plan(x, w)
+    p.launch("by_child", False)(x, w, c, None, out := w.new_empty(p.I, p.J, p.B))
+    return (out,)
+
+
+@_backward
+def distances_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, c: Any) -> list[Any]:
+    p, grad, by_x, by_w, by_c = plan(x, w), grads[0], None, None, None
+    if needs[0]:
+        p.launch("by_child", True)(x, w, c, grad, by_x := torch.empty_like(x))
+    if needs[1]:
+        launch = p.launch("by_matrix")
+        launch(x, w, c, grad, by_w := _parts(launch, w, *w.shape))
+        by_w = _total(launch, by_w)
+    if needs[2]:
+        by_c = 2 * (grad.sum(0).t().unsqueeze(-1) * c - _gather(p, x, w, grad))
+    return [by_x, by_w, by_c]
+
+
+def iterate_kept(x: Tensor, w: Tensor, *others: Any) -> list[tuple[int, ...]]:
+    (batch, count, _), (parents, dim, _, _), rule = x.shape, w.shape, others[-1]
+    return [(2, rule.steps, batch, parents, dim), (1 if rule.detach else rule.steps, count, parents, batch)]
+
+
+@_forward
+def iterate(
+    x: Tensor,
+    w: Tensor,
+    start: Tensor | None,
+    weights: None,
+    bias: None,
+    numbers: Any,
+    norm: None,
+    rule: "SoftRule",
+) -> list[Tensor]:
+    p, steps, tuning = plan(x, w), rule.steps, (float(rule.rate), float(rule.sharpness))
+    compare, gather, move = (
+        p.launch("similarity", True),
+        p.launch("gather"),
+        p.launch("rows", "move", rule.norm, rule.accumulate),
+    )
+    trail, couplings = map(w.new_empty, iterate_kept(x, w, rule))
+    parts, capsules, lengths = (
+        _parts(gather, w, p.B, p.J, p.D),
+        w.new_empty(p.B, p.J, p.D),
+        w.new_empty(p.B, p.J),
+    )
+    sizes = gather.grid[1], p.B * p.J, 1 if start is None else start.numel() // p.D
+    for step in range(steps):
+        to = 0 if rule.detach else step
+        if step == 0 and start is None:
+            couplings[0].fill_(1 if rule.summed else 1 / p.J)
+        else:
+            move(parts, start, numbers, trail, *tuning, step - 1, steps, *sizes)
+            compare(x, w, trail, None, couplings, step, to)
+        gather(x, w, couplings, parts, to)
+    p.launch("rows", "finish", rule.capsule_norm)(parts, trail, capsules, lengths, 2 * steps - 1, *sizes[:2])
+    return [capsules, lengths, trail, couplings]
+
+
+@_backward
+def iterate_backward(
+    grads: Grads, needs: Needs, kept: Sequence[Tensor], x: Tensor, w: Tensor, *others: Any
+) -> list[Any]:
+    (start, _, _, numbers, _, rule), (trail, couplings), p = others, kept, plan(x, w)
+    steps, rows = 1 if rule.detach else rule.steps, p.B * p.J
+    # From this step on, gradients pass through the softmax.
+    first = 1 if rule.detach or start is None else 0
+    by_won = w.new_empty(steps, p.B, p.J, p.D)
+    p.launch("rows", "finish_back", rule.capsule_norm)(
+        trail, *grads, by_won, 2 * rule.steps - 1, steps - 1, rows
+    )
+    by_logits = w.new_empty(steps - first, p.I, p.J, p.B) if steps > first else None
+    compare, gather = p.launch("similarity", True), p.launch("gather")
+    parts, later = _parts(gather, w, p.B, p.J, p.D), torch.empty_like(by_won) if rule.accumulate else None
+    for step in reversed(range(first, steps)):
+        compare(x, w, by_won, couplings, by_logits, step, step - first)
+        if step > 0:
+            gather(x, w, by_logits, parts, step - first)
+            tuning = float(rule.rate), float(rule.sharpness), step - 1, steps, gather.grid[1], rows
+            p.launch("rows", "move_back", rule.norm)(parts, numbers, trail, later, by_won, *tuning)
+    pairs = couplings, by_won, by_logits, None if by_logits is None else trail
+    return [*_factors(p, needs, x, w, pairs, steps, first), None, None, None, None]
+
+
+@_forward
+def compete(
+    x: Tensor, w: Tensor, c: Tensor, thetas: Tensor, weights: Any, shared: bool, norm: None, *options: Any
+) -> tuple[Tensor, Tensor]:
+    launch = plan(x, w).launch("compete", len(c), shared, len(thetas), *options[:2])
+    launch(x, w, c, thetas, weights, out := w.new_empty(math.prod(launch.grid), c.numel() + 3 * len(c)))
+    won, tallies = out.sum(0).split([c.numel(), 3 * len(c)])
+    return won.view(c.shape), tallies.view(3, -1)
+
+
+@lru_cache(256)
+def _rows(kernel: str, count: int, dim: int, norm: str, device: torch.device) -> Launch:
+    return plans.rows(kernel, count, dim, 1024, NORM=None if norm == "length" else norm)
+
+
+@_forward
+def resize(x: Tensor, norm: str) -> tuple[Tensor]:
+    count, out = x.numel() // x.shape[-1], x.new_empty(x.shape[:-1] if norm == "length" else x.shape)
+    outputs = (None, out) if norm == "length" else (out, None)
+    _rows("finish", count, x.shape[-1], norm, x.device)(x, None, *outputs, 0, 1, count)
+    return (out,)
+
+
+@_backward
+def resize_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, norm: str) -> list[Tensor]:
+    count, given = x.numel() // x.shape[-1], (None, grads[0]) if norm == "length" else (grads[0], None)
+    _rows("finish_back", count, x.shape[-1], norm, x.device)(
+        x, *given, out := torch.empty_like(x), 0, 0, count
+    )
+    return [out]
+
+
+@lru_cache(256)
+def _update(shape: torch.Size, device: torch.device, wide: bool, signed: bool, *options: Any) -> Launch:
+    named = dict(zip(("RADICAL", "USE_SIMILARITY", "USE_WIN_RATIO", "NORM"), options, strict=True))
+    sizes = {"J": shape[0], "D": shape[1], "JT": padded(shape[0]), "DT": padded(shape[1])}
+    return Launch("maps:update", (1, 1), SIGNED=signed, **sizes, **named)
+
+
+def step_once(
+    start: Tensor, won: Tensor, tallies: Tensor, count: Tensor | None, sizes: Tensor, *others: Any
+) -> tuple[Tensor]:
+    *state, limits, signed, update = others
+    launch = _update(start.shape, start.device, sizes.numel() >= 2**31, signed, *update[2:])
+    with on_device_of(start):
+        given = dense(start), won.contiguous(), tallies.contiguous(), dense(count), dense(sizes)
+        launch(*given, *state, out := torch.empty_like(given[0]), float(update.lr), *limits, sizes.numel())
+    torch.autograd.graph.increment_version(state)
+    return (out,)
+
+
+@lru_cache(256)
+def _nearest(points: torch.Size, nodes: int, ranks: int, device: torch.device) -> Launch:
+    sizes = {
+        "N": points[0],
+        "J": nodes,
+        "D": points[1],
+        "NT": 64,
+        "JT": 64,
+        "DT": min(padded(points[1], 16), 64),
+    }
+    return Launch("maps:nearest", (blocks(points[0], 64), 1), RANKS=ranks, num_stages=2, **sizes)
+
+
+@_forward
+def nearest(points: Tensor, nodes: Tensor, ranks: int, *options: Any) -> tuple[Tensor]:
+    largest = torch.linalg.vector_norm(nodes.nan_to_num(0.0, 0.0, 0.0), torch.inf)
+    out = points.new_empty((len(points), ranks), dtype=torch.int64)
+    _nearest(points.shape, len(nodes), ranks, points.device)(points, nodes, largest, out)
+    return (out,)

@@ -1,0 +1,67 @@
+"""Launch a kernel at little cost to the host, which sets the pace for all but large layers."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PRECISIONS = {"highest": "tf32x3", "high": "tf32", "medium": "bf16"}
+
+
+def precision() -> str:
+    """Return how the tensor cores multiply. By default, three TF32 products are as good as float32."""
+    try:
+        return _PRECISIONS[torch.get_float32_matmul_precision()]
+    except RuntimeError:  # it refuses to answer once `fp32_precision` has been set
+        return "tf32" if getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32" else "tf32x3"
+
+
+def dense(x: Tensor | None) -> Any:
+    """Return ``x`` contiguous and aligned, as every kernel takes its tensors to be."""
+    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg()):
+        return x
+    return x.resolve_neg().clone(memory_format=torch.contiguous_format)
+
+
+def on_device_of(x: Tensor) -> AbstractContextManager[object]:
+    """Return a context in which kernels run where ``x`` is."""
+    elsewhere = x.is_cuda and x.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(x.device) if elsewhere else nullcontext()
+
+
+def blocks(count: int, size: int) -> int:
+    """Return how many blocks of this size hold ``count`` things."""
+    return -(-count // size)
+
+
+def padded(size: int, least: int = 1) -> int:
+    """Return the power of two that holds ``size``."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+class Launch:
+    """A kernel for one shape, type and device. Calling it passes the tensors, and any numbers that vary.
+
+    Args:
+        kernel: Such as "products:gather".
+        grid: Its programs.
+        fixed: Its remaining arguments, and Triton's options.
+    """
+
+    def __init__(self, kernel: str, grid: tuple[int, int], **fixed: Any) -> None:
+        self.kernel, self.grid, self.fixed = kernel, (*grid, 1), fixed
+        self._runners: dict[tuple[bool, ...], tuple[Callable[..., None], list[Any]]] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        given = tuple([x is None for x in arguments])
+        if (known := self._runners.get(given)) is not None:
+            return known[0](*arguments, *known[1])
+        kernel = resolve_name(f"somcaps.ops.gpu.kernels.{self.kernel}")
+        compiled = kernel[self.grid](*arguments, **self.fixed)
+        if compiled is not None:  # the interpreter gives none
+            # From now on, skip Triton's search for the code that suits the arguments.
+            rest = [self.fixed[name] for name in kernel.arg_names[len(arguments) :]]
+            self._runners[given] = compiled[self.grid], rest

@@ -1,0 +1,90 @@
+"""The operations on votes, each with its forms. `somcaps.ops.dispatch` says which back end to take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from somcaps.ops import blocked, cpp, dispatch, formed, reference, tied
+from somcaps.ops.gpu import forms as gpu
+from somcaps.ops.registration import Form, Operator
+from somcaps.ops.rule import SoftRule
+from somcaps.ops.winners import as_tensor
+
+ITERATE = Operator(
+    "iterate",
+    "Tensor children, Tensor weight, Tensor? start, Tensor? weights, Tensor? bias, Tensor? numbers, "
+    "str? vote_norm, int steps, str? norm, float rate, float sharpness, bool accumulate, bool summed, "
+    "bool cosine, str metric, bool detach, str? capsule_norm",
+    2,
+    reference.iterate,
+    {
+        "triton": Form(gpu.iterate, gpu.iterate_backward, gpu.iterate_kept, "biK jDtK bjD bi bj N"),
+        "cpp": Form(cpp.iterate, cpp.iterate_backward, cpp.iterate_kept),
+        "torch": Form(formed.iterate, formed.iterate_backward),
+    },
+    kept=2,
+    options=SoftRule,
+)
+
+COMPETE = Operator(
+    "compete",
+    "Tensor children, Tensor weight, Tensor parents, Tensor thetas, Tensor? weights, "
+    "bool shared, str? norm, str winners, bool use_similarity, bool euclidean",
+    2,
+    reference.compete,
+    {"triton": Form(gpu.compete, axes="biK JDtK PD R bi"), "cpp": Form(cpp.compete)},
+)
+
+
+def _product(name: str, third: str, axes: str) -> Operator:
+    forms = {
+        "triton": Form(getattr(gpu, name), getattr(gpu, f"{name}_backward"), axes=f"biK jDtK {axes}"),
+        "torch": Form(getattr(blocked, name), getattr(blocked, f"{name}_backward")),
+    }
+    return Operator(name, f"Tensor children, Tensor weight, {third}", 1, getattr(reference, name), forms)
+
+
+#: The products that any rule can be built from, each of the children, the matrices and one more tensor.
+PRODUCTS = {
+    "similarity": _product("similarity", "Tensor parents", "bjD"),
+    "weighted_sum": _product("weighted_sum", "Tensor couplings", "ijb"),
+    "distances": _product("distances", "Tensor? parents", "bjD"),
+}
+_WHOLE = {name: getattr(blocked, f"whole_{name}") for name in PRODUCTS}
+
+
+def product(name: str, backend: str, children: Tensor, weight: Tensor, third: Tensor | None) -> Tensor:
+    """Return one of `PRODUCTS`. In PyTorch, one that is small enough is plain tensor code."""
+    batch, count, child_dim = children.shape
+    entries = batch * count * weight.shape[0] * (weight.shape[1] if name == "distances" else child_dim)
+    if backend == "torch" and dispatch.fits(entries, (children, weight, third)):
+        return _WHOLE[name](children, weight, third)
+    return PRODUCTS[name](backend, children, weight, third)
+
+
+def plain_sum(children: Tensor, weight: Tensor) -> Tensor:
+    """Return each sample's sum of its votes, ``(B, J, D)``, which is one matrix product."""
+    if weight.shape[2] != children.shape[1]:
+        children = tied.by_type(children, weight).sum(2)
+    return (children.flatten(1) @ weight.flatten(2).flatten(0, 1).t()).unflatten(1, weight.shape[:2])
+
+
+def tied_product(name: str, backend: str, children: Tensor, weight: Tensor, third: Any) -> Tensor:
+    """Return `product` for matrices that the children of a type share."""
+    if backend != "torch":
+        return product(name, backend, children, weight, third)
+    if name != "distances":
+        return (tied.similarity if name == "similarity" else tied.weighted_sum)(children, weight, third)
+    found = product(name, backend, *tied.untie(children, weight, third), None)
+    return tied.by_child(found.unflatten(0, (children.shape[0], weight.shape[2])))
+
+
+def iterate(
+    backend: str, tensors: tuple[Tensor | None, ...], vote_norm: str | None, rule: SoftRule
+) -> tuple[Tensor, Tensor]:
+    """Return `reference.iterate` of the children, the matrices, the start, the weights and the bias."""
+    if not torch.compiler.is_compiling():
+        return ITERATE(backend, *tensors, None, vote_norm, rule)
+    numbers = as_tensor([rule.rate, rule.sharpness], tensors[1])  # type: ignore[arg-type]
+    return ITERATE(backend, *tensors, numbers, vote_norm, SoftRule(*rule[:2], 1.0, 1.0, *rule[4:]))  # type: ignore[arg-type]

@@ -1,0 +1,92 @@
+"""How much work a training step gives the host, counted without a GPU."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import somcaps as sc
+from benchmarks.gpu import without_launches
+from somcaps.ops import dispatch, modes
+from tests.contract.support import assert_near, step
+from tests.contract.test_devices import StayOnDevice
+from tests.ops import draws
+
+USUAL = 128, 1152, 8, 10, 16
+
+
+class Operators(TorchDispatchMode):
+    """Notes each operator that is no view."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def operators(router, size, device, backend):
+    layer = sc.CapsuleLayer(sc.ReducedVotes(*size[1:]), router(*size[3:]), backend=backend, device=device)
+    x, grad = (
+        torch.zeros(size[:3], device=device, requires_grad=True),
+        torch.ones(size[0], size[3], device=device),
+    )
+    with StayOnDevice(device), Operators() as seen:
+        torch.autograd.grad(layer(x).scores, [x, layer.votes.weight], grad)
+    return seen.names
+
+
+@pytest.mark.parametrize("size", [USUAL, (64, 64, 8, 10, 8), (1, 1152, 8, 10, 16)], ids=str)
+@pytest.mark.parametrize(
+    ("router", "most"), [(sc.PerSampleSOMRouting, 16), (sc.DynamicRouting, 22), (sc.SOMRouting, 16)]
+)
+def test_a_step_on_triton_takes_few_launches_and_reads_no_value(router, most, size, monkeypatch):
+    monkeypatch.setattr(modes, "is_in_torch_dispatch_mode", lambda: False)  # so it sees inside our operators
+    with without_launches() as launches:
+        names = operators(router, size, "cpu", "triton")
+    launches += [name for name in names if "empty" not in name and name != "_unsafe_view"]
+    assert 8 < len(launches) <= most, Counter(launches)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize(("router", "most"), [(sc.PerSampleSOMRouting, 61), (sc.DynamicRouting, 118)])
+def test_a_step_in_pytorch_takes_few_operators_on_an_accelerator(router, most, backend):
+    names = operators(router, USUAL, "meta", backend)
+    assert 20 < len(names) <= most, Counter(names)
+
+
+@pytest.mark.parametrize("block", [2**20, 300])
+def test_that_form_equals_the_reference(block, device, monkeypatch):
+    monkeypatch.setattr(dispatch, "CPU_BLOCK", block)
+    monkeypatch.setattr(dispatch, "ACCELERATOR_BLOCK", block)
+    for seed in range(20):
+        draws.check_rule(seed + block, (5, 7, 3, 4, 6), "torch", device)
+        draws.check_norm(seed + block, "torch", device)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-25, 1e20])
+@pytest.mark.parametrize("router", [sc.PerSampleSOMRouting, sc.DynamicRouting])
+def test_it_does_not_overflow_either(router, scale, device, monkeypatch):
+    monkeypatch.setattr(dispatch, "_in_blocks", lambda *_: True)
+    layer = sc.CapsuleLayer(sc.ReducedVotes(7, 3, 4, 6), router(4, 6), backend="torch", device=device)
+    x = scale * torch.randn(5, 7, 3, device=device)
+    found, layer.backend = step(layer, (x,)), "reference"
+    assert all(grad.isfinite().all() for grad in found["gradients"])
+    sizes = [out.abs().max().clamp_min(1e-30) for out in found["outputs"]]
+    for one, other, size in zip(found["outputs"], step(layer, (x,))["outputs"], sizes, strict=True):
+        assert_near(one / size, other / size, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "formed"),
+    [(USUAL, True), ((128, 1152, 4, 10, 16), False), ((512, 4608, 8, 10, 16), False)],
+    ids=str,
+)
+def test_an_accelerator_materialises_the_votes_where_that_moves_fewer_bytes_and_they_fit(size, formed):
+    layer = sc.CapsuleLayer(sc.ReducedVotes(*size[1:]), sc.PerSampleSOMRouting(*size[3:], winners="hard"))
+    report = sc.explain(layer.to("meta"), torch.zeros(size[:3], device="meta"))
+    assert ("reference" in report.backends) == formed
