@@ -71,21 +71,27 @@ def _rule(
 
 
 def iterate_kept(children: Tensor, weight: Tensor, *others: Any) -> list[tuple[int, ...]]:
-    return [(others[-1].steps, children.shape[0], *weight.shape[:2])] * 2
+    rule = others[-1]
+    return [(1 if rule.detach else rule.steps, children.shape[0], *weight.shape[:2])] * 2
 
 
 def iterate(*arguments: Any) -> list[Tensor]:
     arrays, numbers, shape = _rule(*arguments)
-    trail, sums = iterate_kept(*arguments)
-    found = {"out": _new(*shape), "mass": _new(*shape[:2]), "trail": _new(*trail), "sums": _new(*sums)}
+    rule, steps = arguments[-1], (arguments[-1].steps, *shape)
+    found = {"out": _new(*shape), "mass": _new(*shape[:2]), "trail": _new(*steps), "sums": _new(*steps)}
     _run("rule_forward", arrays | found, **numbers)
-    return [tensor for tensor, _ in found.values()]
+    capsules, mass, *kept = (tensor for tensor, _ in found.values())
+    if rule.detach:  # only the last step has a gradient
+        kept = [x[-1:].clone() for x in kept]
+    return [capsules, mass, *kept]
 
 
 def iterate_backward(
     grads: Sequence[Tensor | None], needs: Sequence[bool], kept: Sequence[Tensor], *arguments: Any
 ) -> list[Tensor | None]:
     arrays, numbers, shape = _rule(*arguments)
+    if numbers["detach"] and numbers["steps"] > 1:
+        numbers.update(steps=1, own_parents=True)
     arrays.update(grad_out=_given(grads[0], *shape), grad_mass=_given(grads[1], *shape[:2]))
     for name, tensor, size in zip(("trail", "sums"), kept, iterate_kept(*arguments), strict=True):
         arrays[name] = _given(tensor, *size)

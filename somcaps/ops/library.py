@@ -12,6 +12,7 @@ from torch import Tensor
 from somcaps.ops import toolchain
 
 FOLDER = Path(__file__).parent
+_CPU = torch.device("cpu")
 KERNELS = ("rule_forward", "rule_backward", "compete", "nearest", "norm_forward", "norm_backward")
 
 _NUMBERS = """batch children child_dim columns parents dim norm euclidean
@@ -62,7 +63,7 @@ if hasattr(os, "register_at_fork"):
 
 def empty(shape: int | tuple[int, ...]) -> Tensor:
     """Return an array for a kernel to write, whatever torch's default type and device are."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.empty(shape, dtype=torch.float32, device=_CPU)
 
 
 def address(name: str, tensor: Tensor, shape: tuple[int, ...]) -> int:

@@ -12,9 +12,12 @@ struct Work {
   Opening opening;
   const float *c, *g;  // (steps, B, J, D)
   bool backward = false;
-  bool sums = false;   // whether the first step adds up its votes: times A forward, and times ds backward
-  bool tally = false;  // whether it adds up A
-  bool last = false;   // whether it finds the gradients of the children, the matrices and the weights
+  bool sums = false;     // whether the first step adds up its votes: times A forward, and times ds backward
+  bool tally = false;    // whether it adds up A
+  bool last = false;     // whether it finds the gradients of the children, the matrices and the weights
+  bool holding = false;  // whether all the votes are in `held`, (J, vectors, B, D)
+  bool formed = false;   // whether an earlier pass has put them there
+  Vec* held = nullptr;
 };
 
 class Couplings {

@@ -33,10 +33,10 @@ class Pass : Couplings {
   Pass(const Call& call, const Work& work, Arena& arena, const Blocking& blocking)
       : Couplings(call, work, arena,
                   Tile(call, arena, blocking.vectors, blocking.samples, blocking.resident)),
-        folded(!work.backward && !measured && work.opening != kOwn),
-        keep(blocking.keep && !folded && (work.sums || measured)),
+        folded(!work.backward && !measured && work.opening != kOwn && !work.holding),
+        keep(work.holding || (blocking.keep && !folded && (work.sums || measured))),
         hold(blocking.resident && blocking.samples < call.batch),
-        v(arena.take<Vec>(folded ? 0 : (keep ? J : 1) * blocking.vectors * S * D)),
+        v(arena.take<Vec>(folded || work.holding ? 0 : (keep ? J : 1) * blocking.vectors * S * D)),
         seen(arena.take<Vec>(folded ? J * blocking.vectors * Di : 0)),
         dv(arena.take<Vec>(work.last ? S * D : 0)),
         dx(arena.take<Vec>(work.last ? blocking.vectors * S * Di : 0)),
@@ -69,7 +69,10 @@ class Pass : Couplings {
   Vec* const scaled;  // (a few samples, vectors, Di)
 
   Vec* grad_matrix(Index t, Index j) const { return dw + ((hold ? j : 0) * tile.max_vectors + t) * D * Di; }
-  Vec* votes(Index j, Index t) const { return v + cell(keep ? j : 0, t) * D; }
+  Vec* votes(Index j, Index t) const {
+    if (work.holding) return work.held + (j * ceil_div(call.children, kLanes) + tile.first + t) * S * D;
+    return v + cell(keep ? j : 0, t) * D;
+  }
 
   // Call body(count, first) on runs of up to four terms, with a count that the compiler knows.
   template <class Body>
@@ -111,9 +114,9 @@ class Pass : Couplings {
   // Form the votes, measure them, and take their products with the terms from `first` to `end`.
   void compare(Index first, Index end) {
     for (Index j = 0; j < J; ++j) {
-      tile.load_matrix(j);
+      if (!work.formed) tile.load_matrix(j);
       if (first >= end && !measured && !keep) continue;
-      for (Index t = 0; t < tile.vectors; ++t) tile.form(t, j, Into{votes(j, t), D});
+      for (Index t = 0; !work.formed && t < tile.vectors; ++t) tile.form(t, j, Into{votes(j, t), D});
       by_fours(first, end, [&](auto count, Index from) LAMBDA {
         for (Index t = 0; t + 1 < tile.vectors; t += 2) dots<count, 2>(from, j, t);
         if (tile.vectors % 2) dots<count, 1>(from, j, tile.vectors - 1);

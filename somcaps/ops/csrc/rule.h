@@ -19,7 +19,7 @@ class Rule {
         grid(call, double(call.batch + 4) * double(matrices)),
         arena(call.workspace),
         each(call, arena, rows),
-        won(arena.take<float>(backward ? (call.detach ? 1 : call.steps) * plane : 0)),
+        won(arena.take<float>(backward ? call.steps * plane : 0)),
         moved(arena.take<float>(backward && call.steps > 1 ? (1 + call.accumulate + !!call.grad_c) * plane
                                                            : 0)) {}
 
@@ -77,8 +77,7 @@ class Rule {
   // The steps from `first` to `last`, as a pass takes them.
   Work steps(Index first, Index last) const {
     const Opening opening = first > 0 || call.own_parents ? kOwn : call.c ? kShared : kNoParents;
-    return {last - first + 1, opening, at(call.trail, first * plane),
-            at(won, call.detach ? 0 : first * plane)};
+    return {last - first + 1, opening, at(call.trail, first * plane), at(won, first * plane)};
   }
 
   void go_forward() {
@@ -90,8 +89,12 @@ class Rule {
       on_rows([&](const Rows& r) {
         r.read(r.v, call.trail), r.normalize(call.move_norm), r.write(call.trail, r.v);
       });
+    // The votes of a few samples are far smaller than the matrices, which are then read only once.
+    const bool hold = call.steps > 1 && grid.down == 1 && 2 * call.batch <= least(call.child_dim, 16);
+    Vec* const held = arena.take<Vec>(hold ? plane * grid.vectors : 0);
     for (Index step = 0; step < call.steps; ++step) {
       Work work = steps(step, step);
+      work.holding = hold, work.held = held, work.formed = hold && step > 0;
       work.sums = true, work.tally = call.euclidean;
       pass(work, at(call.sums, step * plane), call.mass);
       on_rows([&](const Rows& r) { step + 1 < call.steps ? move(r, step) : finish(r); });
@@ -117,15 +120,15 @@ class Rule {
   }
 
   void go_backward() {
-    const Index last = call.steps - 1, first = call.detach ? last : 0;
-    on_rows([&](const Rows& r) { finish_backward(r, won + (last - first) * plane); });
-    for (Index step = last; step > first; --step) {
+    const Index last = call.steps - 1;  // with `detach`, the caller passes the last step alone
+    on_rows([&](const Rows& r) { finish_backward(r, won + last * plane); });
+    for (Index step = last; step > 0; --step) {
       Work work = steps(step, step);
       work.backward = work.sums = true;
       pass(work, moved, nullptr);
       on_rows([&](const Rows& r) { move_backward(r, step - 1); });
     }
-    Work work = steps(first, last);
+    Work work = steps(0, last);
     work.backward = work.last = true, work.sums = call.grad_c && !call.detach;
     pass(work, call.grad_c, nullptr);
     if (call.grad_c) on_rows([&](const Rows& r) { start_backward(r); });
