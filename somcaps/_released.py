@@ -21,10 +21,11 @@ def check_option(check: Callable[..., Any], name: str, limits: tuple, keywords: 
 
 def upgrade(state: dict[str, Any]) -> list[tuple[Any, ...]]:
     """Move what a pickled router holds to its place. Return the arguments of each `check_option`."""
-    if isinstance(state.get("_rule"), SOMRule):  # format 1, as are the next and the last
+    if isinstance(state.get("_rule"), SOMRule):  # format 1
         state.update(vars(state.pop("_rule")))
-    if "_form" in state:
-        state["rule"] = state.pop("_form")
+    for old, new in ("_form", "rule"), ("_columns", "columns"):  # of formats 1 and 2
+        if old in state and ("parents" in state["_buffers"] or "parametrizations" in state["_modules"]):
+            state[new] = state.pop(old)
     return [each.args for each in state.pop("_checks", {}).values()]
 
 

@@ -24,9 +24,33 @@ def positions(lattice: tuple[int, int], topology: str, like: Tensor) -> Tensor:
     return torch.stack([down[:, None].expand_as(across) * _ROW_GAP[topology], across], -1).flatten(0, 1)
 
 
-def adjacent(offsets: Tensor) -> Tensor:
+def check_wrap(lattice: tuple[int, int], topology: str, wrap: bool) -> None:
+    """Refuse a lattice whose opposite edges do not fit together."""
+    if wrap and topology == "hexagonal" and lattice[0] > 1 and lattice[0] % 2:
+        raise ValueError(f"wrap=True needs an even number of rows on a hexagonal lattice, got {lattice[0]}")
+
+
+def _shorter_way(gaps: Tensor, length: float, wrap: bool) -> Tensor:
+    return gaps - length * (gaps / length).round() if wrap else gaps
+
+
+def adjacent(offsets: Tensor, lattice: tuple[int, int], topology: str, wrap: bool) -> Tensor:
     """Return which differences of `positions` ``(..., 2)`` stay among a node and its 8, or 6, neighbours."""
-    return offsets.square().sum(-1) < 2.5
+    down = _shorter_way(offsets[..., 0], lattice[0] * _ROW_GAP[topology], wrap)
+    return down.square() + _shorter_way(offsets[..., 1], lattice[1], wrap).square() < 2.5
+
+
+def neighbours(lattice: tuple[int, int], topology: str, wrap: bool) -> Tensor:
+    """Return each pair of neighbouring nodes, in both orders, as ``(2, pairs)`` on the CPU."""
+    rows, columns = lattice
+    grid = torch.arange(rows * columns, device="cpu").view(lattice)
+    around = [grid.roll((down, across), (0, 1)) for down in (-1, 0, 1) for across in (-1, 0, 1)]
+    # A narrow lattice meets the same neighbour on both sides.
+    pairs = (grid * grid.numel() + torch.stack(around)).unique()
+    own, other = pairs // grid.numel(), pairs % grid.numel()
+    places = positions(lattice, topology, grid.double())
+    beside = (own != other) & adjacent(places[own] - places[other], lattice, topology, wrap)
+    return torch.stack([own[beside], other[beside]])
 
 
 def _gaussian(gaps: Tensor, radius: Tensor) -> Tensor:
@@ -34,10 +58,11 @@ def _gaussian(gaps: Tensor, radius: Tensor) -> Tensor:
     return torch.where(exponent < _FAINTEST, (-exponent).exp(), 0.0)
 
 
-def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float) -> Tensor:
+def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float, wrap: bool = False) -> Tensor:
     """Return ``H @ x`` for ``x`` ``(..., J, size)``, where ``H[j, k] = exp(-distance(j, k)² / 2 radius²)``.
 
     H is a Gaussian along the rows times one along the columns, so the ``(J, J)`` matrix is never formed.
+    With ``wrap``, a distance is the shorter way round.
     """
     rows, columns = lattice
     # A sum, which a compiler follows through a schedule. At radius 0 only the node itself is left.
@@ -46,8 +71,9 @@ def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float) ->
     gaps, odd = across[:, None] - across, (down % 2)[:, None, None]
     if topology == "hexagonal":  # each row reaches the places of the even rows, and then those of the odd
         gaps = torch.cat([gaps, gaps + 0.5]) - odd / 2
-    wide = _gaussian(gaps, width) @ x.unflatten(-2, lattice)
-    whole = _gaussian((down[:, None] - down) * _ROW_GAP[topology], width) @ wide.flatten(-2)
+    wide = _gaussian(_shorter_way(gaps, columns, wrap), width) @ x.unflatten(-2, lattice)
+    heights = _shorter_way(down[:, None] - down, rows, wrap) * _ROW_GAP[topology]
+    whole = _gaussian(heights, width) @ wide.flatten(-2)
     whole = whole.unflatten(-1, wide.shape[-2:])
     if topology == "hexagonal":
         whole = torch.where(odd > 0, whole[..., columns:, :], whole[..., :columns, :])

@@ -1,5 +1,7 @@
 """Where to put a map's nodes, given a sample of the data."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,13 +26,22 @@ def principal_axes(centred: Tensor, count: int, generator: torch.Generator) -> T
     return axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
 
 
-def plane(centred: Tensor, axes: Tensor, lattice: tuple[int, int], topology: str) -> Tensor:
-    """Return nodes ``(J, D)`` in a flat sheet as wide as the points, its longer side on the first axis."""
-    places = positions(lattice, topology, centred)
+def plane(centred: Tensor, axes: Tensor, lattice: tuple[int, int], topology: str, wrap: bool) -> Tensor:
+    """Return nodes ``(J, D)`` in a flat sheet as wide as the points, its longer side on the first axis.
+
+    With ``wrap``, each side is bent into a circle on two axes.
+    """
+    places = positions(lattice, "rectangular" if wrap else topology, centred)
     places = places - places.mean(0)
     sides = places.square().mean(0).sqrt()
-    places = (places / sides.clamp_min(1e-6))[:, sides.argsort(descending=True, stable=True)]
-    axes = axes[:, :2]
+    if wrap:
+        longer_first = sorted((0, 1), key=lambda side: -lattice[side])
+        angles = [2 * math.pi * places[:, side] / lattice[side] for side in longer_first if lattice[side] > 1]
+        waves = [wave(angle) for wave in (torch.sin, torch.cos) for angle in angles]
+        places = math.sqrt(2) * torch.stack(waves, 1) if waves else places
+    else:
+        places = (places / sides.clamp_min(1e-6))[:, sides.argsort(descending=True, stable=True)]
+    axes = axes[:, : places.shape[1]]
     along, scale = rescale(centred @ axes, 0)
     return (places[:, : axes.shape[1]] * along.square().mean(0).sqrt() * scale) @ axes.t()
 

@@ -76,7 +76,7 @@ def fit_map(
             nodes, hits = _step(data, nodes, lattice, topology, som.radius)
     som.load_state_dict({"parents": nodes.to(data.dtype)}, assign=True)
     som.win_counts += hits
-    vars(som)["_columns"] = data.columns  # the measures hold later frames to them
+    som.columns = data.columns
     return som.eval()
 
 
@@ -101,7 +101,7 @@ def _ordered(sample: Tensor, som: SOMRouting, lattice: tuple[int, int], generato
     sample -= centre
     _check_sums(sample)
     axes = principal_axes(sample, _AXES, generator)
-    nodes = (plane(sample, axes, lattice, som.topology) @ axes).double()
+    nodes = (plane(sample, axes, lattice, som.topology, False) @ axes).double()
     seen = Points(sample @ axes)
     radii = np.geomspace(max(max(lattice) / 3, som.radius), max(som.radius, 0.2), _SHRINKING).tolist()
     for radius in radii + [som.radius] * _SETTLING:

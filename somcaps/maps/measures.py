@@ -10,7 +10,7 @@ from torch import Tensor
 from somcaps._checks import check_int
 from somcaps._precision import no_autocast
 from somcaps.functional import normalize
-from somcaps.functional.lattice import adjacent, positions
+from somcaps.functional.lattice import adjacent, neighbours, positions
 from somcaps.maps._points import Points, Search, check_finite, lengths
 from somcaps.ops.norms import rescale
 from somcaps.routing.som import SOMRouting
@@ -32,7 +32,7 @@ def lattice_of(som: SOMRouting) -> tuple[int, int]:
 
 
 def _read(som: SOMRouting, points: Any) -> Points:
-    data, fitted = Points(points, _checked(som).dim), vars(som).get("_columns")
+    data, fitted = Points(points, _checked(som).dim), som.columns
     if fitted and data.columns and data.columns != fitted:
         raise ValueError(
             f"points must have the columns that the map was fitted to, {fitted}, got {data.columns}"
@@ -116,20 +116,21 @@ def topographic_error(som: SOMRouting, points: Any) -> float:
     lattice, data = lattice_of(som), _read(som, points).need_some()
     places = positions(lattice, som.topology, torch.empty(0, dtype=torch.float32, device=data.device))
     pairs = (places[best] for _, _, best in _winners(som, data, min(2, som.num_parents)))
-    return sum(int((~adjacent(pair[:, 0] - pair[:, -1])).sum()) for pair in pairs) / data.count
+    return (
+        sum(
+            int((~adjacent(pair[:, 0] - pair[:, -1], lattice, som.topology, som.wrap)).sum())
+            for pair in pairs
+        )
+        / data.count
+    )
 
 
 def u_matrix(som: SOMRouting) -> Tensor:
     """Return each node's mean distance from its neighbours, ``(rows, columns)``. Ridges part clusters."""
-    (rows, columns), nodes = lattice_of(som), som.parents.detach().cpu().double()
-    places, own = positions((rows, columns), som.topology, nodes), _numbers(0, nodes)
-    total, count = nodes.new_zeros(2, len(nodes))
-    for step in {down * columns + across for down in (-1, 0, 1) for across in (-1, 0, 1)} - {0}:
-        other = (own + step).clamp(0, len(nodes) - 1)
-        beside = (other == own + step) & adjacent(places - places[other])
-        total += beside * lengths(nodes - nodes[other])
-        count += beside
-    return (total / count.clamp_min(1)).view(rows, columns).to(som.parents)
+    lattice, nodes = lattice_of(som), som.parents.detach().cpu().double()
+    own, other = neighbours(lattice, som.topology, som.wrap)
+    total = nodes.new_zeros(len(nodes)).index_add_(0, own, lengths(nodes[own] - nodes[other]))
+    return (total / own.bincount(minlength=len(nodes)).clamp_min(1)).view(lattice).to(som.parents)
 
 
 def hit_map(som: SOMRouting, points: Any) -> Tensor:

@@ -213,9 +213,8 @@ def _started(router: SOMRouter, nodes: Tensor, sample: Sample, generator: torch.
     if router.lattice is not None and votes.shape[1] == 1:
         centre = votes[:, 0].mean(0)
         centred = votes[:, 0] - centre
-        found = centre + plane(
-            centred, principal_axes(centred, 2, generator), router.lattice, router.topology
-        )
+        axes = principal_axes(centred, 4 if router.wrap else 2, generator)
+        found = centre + plane(centred, axes, router.lattice, router.topology, router.wrap)
     else:
         found, moved = scatter(votes, _open(sample, dot), nodes, moved, None, generator)
     if dot:

@@ -1,7 +1,7 @@
 """Routing by fitting a mixture of Gaussians to the votes."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +9,51 @@ from torch import Tensor, nn
 from somcaps._checks import check_flag, check_int, check_number
 from somcaps._options import Option
 from somcaps.functional import normalize
-from somcaps.functional.som import divisor
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
 from somcaps.votes import SoftRule, Votes
-from somcaps.votes.moments import moments_of
+from somcaps.votes.moments import poses_and_activations
 
 # Added to the mass of a parent, which may win nothing.
 _MIN_MASS = 1e-6
 # The logit of a parent that has no evidence: about the margin loss's target for an absent class.
 _REST = -2.0
+
+
+class Mixture(NamedTuple):
+    """The options that `EMRouting` describes."""
+
+    iterations: int
+    inverse_temperature: float
+    min_variance: float
+    poses: bool
+    tempered: bool
+
+
+def em_routing(votes: Votes, beta_a: Tensor, beta_u: Tensor, em: Mixture) -> tuple[Routed, Tensor]:
+    """Return the parents, and the responsibilities R from which the last M step made them."""
+    (moments, activations, scale), dim = poses_and_activations(votes, em.poses), votes.shape[3]
+    floor, shares = beta_a.new_zeros(()) + em.min_variance, votes.assign(SoftRule(1))  # equal ones
+    for step in range(1, em.iterations + 1):
+        weights = shares * activations.unsqueeze(-1)
+        mass = weights.sum(1)
+        mean, square = (moments.weighted_sum(weights) / (mass.unsqueeze(-1) + _MIN_MASS)).chunk(2, -1)
+        variance = (square - mean.square()).clamp_min(0) + floor
+        spread = variance.log().sum(-1) / 2
+        cost = dim * beta_u + spread
+        if em.tempered:
+            cost = (cost - dim / 2 * (1 + floor).log()) / math.sqrt(dim)
+        logits = (beta_a - mass * cost) * em.inverse_temperature * (step / em.iterations)
+        # The log of a sigmoid, in a form that keeps small values in onnxruntime too.
+        log_scores = -nn.functional.softplus(-(logits + _REST) if em.tempered else -logits)
+        if step < em.iterations:
+            # A log density is linear in a pose and its square, so the deviations are never formed.
+            fit = moments.similarity(torch.cat([mean / variance, -0.5 / variance], -1))
+            fit = fit + (log_scores - spread - (mean.square() / variance).sum(-1) / 2).unsqueeze(1)
+            shares = votes.softmax(fit / dim if em.tempered else fit)
+    scores = log_scores.exp() * (activations.sum(1, keepdim=True) != 0)
+    capsules = mean * scale if em.poses else scores.unsqueeze(-1) * normalize(mean, "unit")
+    return Routed(scores, capsules), shares
 
 
 class EMRouting(Router):
@@ -133,43 +168,9 @@ class EMRouting(Router):
         return self._fit(votes)[0]
 
     def _fit(self, votes: Votes) -> tuple[Routed, Tensor]:
-        """Return the parents, and the responsibilities R from which the last M step made them."""
-        moments, activations, scale = self._split(votes)
         beta_a, beta_u = self.beta_a.to(votes.dtype), self.beta_u.to(votes.dtype)
-        floor = beta_a.new_zeros(()) + self.min_variance
-        shares = votes.assign(SoftRule(1))  # equal ones
-        for step in range(1, self.iterations + 1):
-            weights = shares * activations.unsqueeze(-1)
-            mass = weights.sum(1)
-            mean, square = (moments.weighted_sum(weights) / (mass.unsqueeze(-1) + _MIN_MASS)).chunk(2, -1)
-            variance = (square - mean.square()).clamp_min(0) + floor
-            spread = variance.log().sum(-1) / 2
-            cost = self.dim * beta_u + spread
-            if self.tempered:
-                cost = (cost - self.dim / 2 * (1 + floor).log()) / math.sqrt(self.dim)
-            logits = (beta_a - mass * cost) * self.inverse_temperature * (step / self.iterations)
-            # The log of a sigmoid, in a form that keeps small values in onnxruntime too.
-            log_scores = -nn.functional.softplus(-(logits + _REST) if self.tempered else -logits)
-            if step < self.iterations:
-                # A log density is linear in a pose and its square, so the deviations are never formed.
-                fit = moments.similarity(torch.cat([mean / variance, -0.5 / variance], -1))
-                fit = fit + (log_scores - spread - (mean.square() / variance).sum(-1) / 2).unsqueeze(1)
-                shares = votes.softmax(fit / self.dim if self.tempered else fit)
-        scores = log_scores.exp() * (activations.sum(1, keepdim=True) != 0)
-        capsules = mean * scale if self.poses else scores.unsqueeze(-1) * normalize(mean, "unit")
-        return Routed(scores, capsules), shares
-
-    def _split(self, votes: Votes) -> tuple[Votes, Tensor, Tensor]:
-        """Return the poses beside their squares, the activations ``(B, N)``, and the poses' unit."""
-        moments, mask = moments_of(votes), votes.parent_mask
-        present = self.num_parents if mask is None else mask.sum(1, keepdim=True).clamp_min(1).to(votes.dtype)
-        lengths = moments.lengths()
-        activations = votes.counts() if self.poses else lengths * votes.counts()
-        activations = activations / divisor(activations.sum(1, keepdim=True))
-        if self.poses:
-            lengths = (activations * lengths).sum(1, keepdim=True)
-        scale = (divisor(lengths) / (present * self.dim) ** 0.5).unsqueeze(-1)
-        return moments.divided(scale), activations * present, scale
+        options = self.iterations, self.inverse_temperature, self.min_variance, self.poses, self.tempered
+        return em_routing(votes, beta_a, beta_u, Mixture(*options))  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
         flags = ["poses=True"] * self.poses + ["tempered=False"] * (not self.tempered)

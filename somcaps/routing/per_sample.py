@@ -142,6 +142,7 @@ class PerSampleSOMRouting(SOMRouter):
         lattice: tuple[int, int] | None = None,
         topology: Topology = "rectangular",
         radius: float = 1.0,
+        wrap: bool = False,
         total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -152,7 +153,7 @@ class PerSampleSOMRouting(SOMRouter):
             setattr(self, name, _DEFAULTS[rule][name] if value is None else value)
         self._configure(lr=lr, thetas=thetas, radical=radical, use_similarity=use_similarity)
         self._configure(use_win_ratio=use_win_ratio, vote_norm=vote_norm, parent_norm=parent_norm)
-        self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius)
+        self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius, wrap=wrap)
         self._build(device, dtype)
 
     def reset_parameters(self) -> None:

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from somcaps._checks import check_flag
 from somcaps._options import Option
+from somcaps._saving import describe_fit, recall_fit
 from somcaps.functional.lattice import Topology
 from somcaps.ops import dispatch
 from somcaps.ops.norms import Norm
@@ -104,6 +105,7 @@ class SOMRouting(SOMRouter):
             then also moves each other one, by ``exp(-d² / 2 radius²)`` at a distance d on the grid.
         topology: "hexagonal" moves the lattice's odd rows half a step right, so a node has six neighbours.
         radius: The width of that neighbourhood, in steps of the lattice. At 0 only the winner moves.
+        wrap: Join the lattice's opposite edges, into a torus or a ring.
         frozen: Keep the map still in training mode too.
         sync: Add the update up over all processes of the default group, as SyncBatchNorm does.
         total_weight: Count every set as this many votes; see `Router`.
@@ -115,6 +117,7 @@ class SOMRouting(SOMRouter):
         win_counts: Votes won by each parent in training, ``(J,)``; soft wins are rounded at each step.
         skipped_updates: Updates dropped because they were not finite, or took the map to over 1,000
             times the size of a typical vote.
+        columns: For a map of a table, the names of its columns, or an empty list if it had none. Else None.
 
     Examples:
         >>> scores, capsules = SOMRouting(10, 16)(torch.randn(4, 32, 10, 16))
@@ -127,6 +130,7 @@ class SOMRouting(SOMRouter):
     skipped_updates: Tensor
     _updates: Tensor
     sync: bool
+    columns: list[str] | None = None
 
     takes_weights = takes_parent_mask = True
 
@@ -154,6 +158,7 @@ class SOMRouting(SOMRouter):
         lattice: tuple[int, int] | None = None,
         topology: Topology = "rectangular",
         radius: float = 1.0,
+        wrap: bool = False,
         frozen: bool = False,
         sync: bool = False,
         total_weight: float | None = None,
@@ -164,7 +169,7 @@ class SOMRouting(SOMRouter):
         self._configure(lr=lr, iterations=iterations, thetas=thetas, winners=winners, radical=radical)
         self._configure(use_similarity=use_similarity, use_win_ratio=use_win_ratio, vote_norm=vote_norm)
         self._configure(parent_norm=parent_norm, reduction=reduction)
-        self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius)
+        self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius, wrap=wrap)
         self._configure(frozen=frozen, sync=sync)
         if parent_norm is None and (winners == "tanh" or (radical and use_similarity)):
             fate = "winners='tanh' makes the parents overflow"
@@ -184,11 +189,14 @@ class SOMRouting(SOMRouter):
                 zeros = torch.zeros(shape, dtype=torch.int64, device=self.parents.device)
             self.register_buffer(name, zeros, persistent=False)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if prefix + "parents" in state_dict:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        describe_fit(self, getattr(destination, "_metadata", {}).get(prefix[:-1], {}))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **named: Any) -> None:
+        recall_fit(self, metadata, state.get(prefix + "parents"))
+        super()._load_from_state_dict(state, prefix, metadata, *args, **named)
+        if prefix + "parents" in state:
             self._start_counts()  # they described another map, or are still on the meta device
 
     def _replicate_for_data_parallel(self) -> Any:

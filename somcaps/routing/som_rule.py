@@ -13,30 +13,12 @@ from somcaps._released import (
     SOMRule,  # noqa: F401 (format 1 names it here)
     complete,
 )
-from somcaps.functional.lattice import TOPOLOGIES, Topology, spread
+from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap, spread
 from somcaps.ops.norms import NORMS, Norm
 from somcaps.ops.update import Update, divisor
 from somcaps.ops.winners import METRICS, WINNERS, Contest, Metric, Winners
 from somcaps.routing.base import Router
 from somcaps.votes.base import Votes, zero_absent
-
-#: The thesis's settings.
-DEFAULTS: dict[str, Any] = {
-    "lr": 1.0,
-    "iterations": 1,
-    "thetas": (1.0,),
-    "winners": "hard",
-    "radical": False,
-    "use_similarity": False,
-    "use_win_ratio": False,
-    "vote_norm": None,
-    "parent_norm": None,
-    "reduction": "mean",
-    "metric": "dot",
-    "lattice": None,
-    "topology": "rectangular",
-    "radius": 1.0,
-}
 
 
 class Lattice(NamedTuple):
@@ -45,6 +27,7 @@ class Lattice(NamedTuple):
     shape: tuple[int, int] | None
     topology: Topology
     radius: float
+    wrap: bool
 
     def spread(self, won: Tensor, mass: Tensor | None, present: Tensor | None) -> tuple[Tensor, Any]:
         """Pass the won sums ``(..., J, D)`` and their masses on to the neighbours that are ``present``."""
@@ -73,20 +56,21 @@ class SOMRouter(Router):
 
     takes_shared_votes = True
     parents: Tensor
-    lr: float
-    iterations: int
-    thetas: tuple[float, ...]
-    winners: Winners
-    radical: bool
-    use_similarity: bool
-    use_win_ratio: bool
-    vote_norm: Norm | None
-    parent_norm: Norm | None
-    reduction: str
+    lr: float = 1.0
+    iterations: int = 1
+    thetas: tuple[float, ...] = (1.0,)
+    winners: Winners = "hard"
+    radical: bool = False
+    use_similarity: bool = False
+    use_win_ratio: bool = False
+    vote_norm: Norm | None = None
+    parent_norm: Norm | None = None
+    reduction: str = "mean"
     metric: Metric = "dot"
     lattice: tuple[int, int] | None = None
     topology: Topology = "rectangular"
     radius: float = 1.0
+    wrap: bool = False
 
     _options: ClassVar = {
         "lr": Option(check_number, 0),
@@ -103,6 +87,7 @@ class SOMRouter(Router):
         "lattice": Option(optional, check_lattice),
         "topology": Option(check_choice, TOPOLOGIES),
         "radius": Option(check_number, 0),
+        "wrap": Option(check_flag),
     }
 
     def _build(self, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
@@ -132,7 +117,7 @@ class SOMRouter(Router):
             raise ValueError(
                 f"thetas must hold 1 to num_parents={self.num_parents} weights, got {len(value)}"
             )
-        self._check_together({key: getattr(self, key, DEFAULTS[key]) for key in DEFAULTS} | {name: value})
+        self._check_together({key: getattr(self, key) for key in DEFAULTS} | {name: value})
         if name == "thetas":
             self._note_thetas(value)
 
@@ -147,11 +132,12 @@ class SOMRouter(Router):
             raise ValueError(
                 f"lattice must have num_parents={self.num_parents} nodes, got {lattice[0]} x {lattice[1]}"
             )
-        for name in ("topology", "radius"):
+        for name in ("topology", "radius", "wrap"):
             if lattice is None and options[name] != DEFAULTS[name]:
                 raise ValueError(
                     f"{name}={options[name]!r} has no meaning without a lattice; give lattice=(rows, columns)"
                 )
+        check_wrap(lattice, options["topology"], options["wrap"])
         if options["metric"] == "euclidean" and options["use_similarity"]:
             raise ValueError(
                 "use_similarity=True needs metric='dot': under 'euclidean' no similarity is positive, so "
@@ -171,7 +157,7 @@ class SOMRouter(Router):
         return Contest(self._thetas, self.winners, self.use_similarity, self.metric)
 
     def _lattice(self) -> Lattice:
-        return Lattice(self.lattice, self.topology, self.radius)
+        return Lattice(self.lattice, self.topology, self.radius, self.wrap)
 
     def _update(self) -> Update:
         return Update(
@@ -187,6 +173,9 @@ class SOMRouter(Router):
 
     def _describe(self, defaults: dict[str, Any]) -> list[str]:
         """Return ``name=value`` for each option that differs from ``defaults``."""
-        return [
-            f"{name}={getattr(self, name)!r}" for name in defaults if getattr(self, name) != defaults[name]
-        ]
+        changed = [name for name in defaults if getattr(self, name) != defaults[name]]
+        return [f"{name}={getattr(self, name)!r}" for name in changed]
+
+
+#: The thesis's settings.
+DEFAULTS: dict[str, Any] = {name: getattr(SOMRouter, name) for name in vars(SOMRouter)["_options"]}

@@ -6,6 +6,7 @@ from torch import Tensor
 from somcaps.ops import dispatch, tied
 from somcaps.ops.norms import gain, rescale
 from somcaps.ops.resizing import resize
+from somcaps.ops.update import divisor
 from somcaps.votes.base import Votes
 from somcaps.votes.stored import StoredVotes
 from somcaps.votes.tied import TiedFactors
@@ -66,3 +67,16 @@ def moments_of(votes: Votes) -> StoredMoments | TiedMoments:
     if isinstance(votes, TiedFactors) and (factors := votes.factors()) and dispatch.ties_moments(*factors):
         return TiedMoments(*factors, votes.parent_mask)
     return StoredMoments(votes)
+
+
+def poses_and_activations(votes: Votes, poses: bool) -> tuple[Votes, Tensor, Tensor]:
+    """Return what `EMRouting` fits: the poses beside their squares, the activations, and the poses' unit."""
+    moments, mask = moments_of(votes), votes.parent_mask
+    present = votes.shape[2] if mask is None else mask.sum(1, keepdim=True).clamp_min(1).to(votes.dtype)
+    lengths = moments.lengths()
+    activations = votes.counts() if poses else lengths * votes.counts()
+    activations = activations / divisor(activations.sum(1, keepdim=True))
+    if poses:
+        lengths = (activations * lengths).sum(1, keepdim=True)
+    scale = (divisor(lengths) / (present * votes.shape[3]) ** 0.5).unsqueeze(-1)
+    return moments.divided(scale), activations * present, scale

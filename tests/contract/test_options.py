@@ -44,6 +44,8 @@ MODULES = [
     (partial(sc.PerSampleSOMRouting, 4, 6), VOTES, TOTAL | {"sharpness": 1.0, "capsule_norm": "tanh"}),
     (partial(sc.SOMRouting, 4, 6, lattice=(2, 2)), VOTES, LATTICE | {"topology": "hexagonal"}),
     (partial(sc.PerSampleSOMRouting, 4, 6, lattice=(2, 2)), VOTES, LATTICE | {"topology": "hexagonal"}),
+    (partial(sc.SOMRouting, 4, 6, lattice=(1, 4)), VOTES, {"wrap": True}),
+    (partial(sc.PerSampleSOMRouting, 4, 6, lattice=(1, 4)), VOTES, {"wrap": True}),
     (partial(sc.DynamicRouting, 4, 6), VOTES, TOTAL | {"iterations": 2, "detach": True}),
     (partial(sc.VMFRouting, 4, 6), VOTES, TOTAL | {"iterations": 2, "detach": True, "kappa": 3.0}),
     (partial(sc.KMeansRouting, 4, 6), VOTES, TOTAL | {"iterations": 2, "similarity": "dot"}),

@@ -12,13 +12,20 @@ def place(node, lattice, topology):
     return (row, column) if topology == "rectangular" else (row * math.sqrt(3) / 2, column + row % 2 / 2)
 
 
-def influence(count, lattice=None, topology="rectangular", radius=1.0):
+def apart(one, other, lattice, topology, wrap=False):
+    """Return the distance between two nodes or, with wrap, from one to the nearest copy of the other."""
+    height = lattice[0] * (1 if topology == "rectangular" else math.sqrt(3) / 2)
+    (down, across), shifts = place(other, lattice, topology), (-1, 0, 1) if wrap else (0,)
+    copies = [(down + a * height, across + b * lattice[1]) for a in shifts for b in shifts]
+    return min(math.dist(place(one, lattice, topology), copy) for copy in copies)
+
+
+def influence(count, lattice=None, topology="rectangular", radius=1.0, wrap=False):
     """Return how much of what node k wins reaches node j."""
     if lattice is None or radius == 0:
         return torch.eye(count, dtype=torch.float64)
-    places = [place(node, lattice, topology) for node in range(count)]
-    rows = [[math.exp(-(math.dist(a, b) ** 2) / (2 * radius**2)) for b in places] for a in places]
-    return torch.tensor(rows, dtype=torch.float64)
+    rows = [[apart(a, b, lattice, topology, wrap) for b in range(count)] for a in range(count)]
+    return torch.exp(-(torch.tensor(rows, dtype=torch.float64) ** 2) / (2 * radius**2))
 
 
 def _similarities(ballot, parents, metric):
@@ -79,7 +86,9 @@ def _batch(sample, start, reach, metric, sharpness=2.0, lr=1.0, iterations=2, wi
 
 def route(rule, votes, parents, mask, weights, present, *, metric="dot", vote_norm=None, **options):
     """Return scores ``(B, J)`` and capsules ``(B, J, D)`` under the rule "shared", "literal" or "batch"."""
-    layout = {name: options.pop(name) for name in ("lattice", "topology", "radius") if name in options}
+    layout = {
+        name: options.pop(name) for name in ("lattice", "topology", "radius", "wrap") if name in options
+    }
     reach, votes = influence(len(parents), **layout), votes.expand(-1, -1, len(parents), -1)
     samples = [
         ([_each(ballot, vote_norm) for ballot in votes[b, mask[b]]], weights[b, mask[b]], present[b])

@@ -250,3 +250,20 @@ def test_distances_do_not_cancel_among_tight_clusters_that_lie_far_apart(kind, r
     assert torch.equal(layer.assignments(x[:, None])[:, 0].argmax(1), nearness.argmax(1))
     layer.train()(x[:, None])
     assert torch.equal(layer.routing.win_counts, nearness.argmax(1).bincount(minlength=12))
+
+
+@pytest.mark.parametrize("topology", ["rectangular", "hexagonal"])
+@pytest.mark.parametrize("lattice", [(4, 5), (2, 2), (1, 6), (6, 1)])
+def test_a_wrapped_lattice_reaches_the_shorter_way_round(lattice, topology):
+    count, layout = lattice[0] * lattice[1], {"lattice": lattice, "topology": topology, "wrap": True}
+    reach = influence(count, radius=1.3, **layout)
+    assert_near(spread(torch.eye(count, dtype=F64), lattice, topology, 1.3, True), reach, 1e-12)
+    som = SOMRouting(count, 1, metric="euclidean", radius=1.3, dtype=F64, **layout)
+    som.parents.zero_()
+    som(torch.ones(1, 1, 1, 1, dtype=F64))
+    assert_near(som.parents[:, 0], reach[0], 1e-12)
+
+
+def test_hexagons_wrap_only_in_an_even_number_of_rows():
+    with pytest.raises(ValueError, match="even number of rows on a hexagonal lattice, got 3"):
+        SOMRouting(6, 2, lattice=(3, 2), topology="hexagonal", wrap=True)
