@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", help="where the contract suite runs (default: CUDA if there is one, else the CPU)"
     )
+    parser.addoption("--seed", type=int, default=0, help="the seed from which each test starts")
 
 
 @pytest.fixture(scope="session")
@@ -42,9 +43,9 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path_factory):
+def _isolated(request, monkeypatch, tmp_path_factory):
     """Seed every test, and keep it away from the network and from the user's data."""
-    reseed(0)
+    reseed(request.config.getoption("--seed"))
     monkeypatch.setenv("SOMCAPS_OFFLINE", "1")
     monkeypatch.setenv("SOMCAPS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.delenv("SOMCAPS_DATA", raising=False)

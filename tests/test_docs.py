@@ -108,7 +108,14 @@ AFTER = {
 
 
 @pytest.mark.filterwarnings("ignore::somcaps.datasets.SampleWarning")
-@each([page for page in PAGES if examples(page)])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=() if page == README else pytest.mark.slow, id=page.name)
+        for page in PAGES
+        if examples(page)
+    ],
+)
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
@@ -152,7 +159,7 @@ def test_commands_parse_and_name_what_exists(page):
         assert f"\n{extra} = [" in read(ROOT / "pyproject.toml"), f"the extra {extra}"
 
 
-@pytest.mark.parametrize("name", ["train", "evaluate", "predict", "export"])
+@pytest.mark.parametrize("name", ["train", "evaluate", "predict", "export", "check"])
 def test_the_manual_has_every_flag_and_invents_none(name, capsys):
     with pytest.raises(SystemExit):
         cli._parse([name, "--help"])

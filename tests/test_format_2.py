@@ -107,6 +107,7 @@ def test_a_pickled_classifier_predicts_as_it_did(modules, stored):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_predicts_as_it_did_and_goes_on_as_it_would_have(run, stored, tmp_path):
     if run == "backbone":

@@ -18,6 +18,7 @@ def example(name, package):
         return __import__(name)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::somcaps.datasets.SampleWarning")
 def test_lightning_trains_in_bfloat16_and_its_checkpoint_holds_the_map(tmp_path, monkeypatch):
     module = example("lightning_bf16", "lightning")

@@ -171,6 +171,7 @@ class Scorer(torch.nn.Module):
         return *routed, self.model.score(routed, items)
 
 
+@pytest.mark.slow
 def test_onnx_takes_any_batch_length_and_catalogue():
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

@@ -24,6 +24,7 @@ def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 def test_notebook_runs_and_draws_the_pictures_it_was_saved_with(path, kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("SOMCAPS_QUICK", "1")

@@ -48,6 +48,7 @@ def test_each_score_is_high_for_what_is_novel(name, monkeypatch):
     assert (found["new classes"], found["other data"]) == (100, 50)
 
 
+@pytest.mark.slow
 def test_it_runs_and_resumes(tmp_path, monkeypatch):
     few = {name: each._replace(settings=each.settings[:1]) for name, each in novelty.methods().items()}
     for name, value in {"FOLDS": 2, "STEPS": 2, "LATTICE": (2, 2), "methods": lambda: few}.items():

@@ -66,6 +66,7 @@ def test_the_better_net_is_stopped_by_familiar_views_alone():
     assert [at["new"] for at in viewpoints.matched(worse, better)] == [30, 35]
 
 
+@pytest.mark.slow
 def test_it_runs_and_resumes(views, tmp_path, monkeypatch):
     nets = {name: net._replace(stop_every=1, runs=2) for name, net in viewpoints.NETS.items()}
     for name, value in {"NETS": nets, "SIDE": 17, "STEPS": 2, "BATCH": 4, "RATES": (1e-3, 1e-1)}.items():

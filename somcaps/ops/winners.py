@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from somcaps._checks import check_choice
 from somcaps._precision import widen
 from somcaps.ops import modes
 
@@ -22,6 +23,11 @@ class Contest(NamedTuple):
     winners: Winners
     use_similarity: bool
     metric: Metric = "dot"
+
+
+def by_distance(metric: str) -> bool:
+    """Return whether a metric, which must exist, is the Euclidean one."""
+    return check_choice("metric", metric, METRICS) == "euclidean"
 
 
 def _batch_last(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from somcaps._checks import check_floats, check_mask
 from somcaps.ops import blocked, dispatch, operators
-from somcaps.ops.winners import Contest, Metric, as_tensor
+from somcaps.ops.winners import Contest, Metric, as_tensor, by_distance
 from somcaps.votes.base import Votes, zero_absent
 from somcaps.votes.factors import Factors
 
@@ -87,7 +87,7 @@ class FactoredVotes(Factors):
         return self._like(self._children, weight, self._gains, None).sum()
 
     def total_similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
-        if metric != "dot" and self._shared:
+        if by_distance(metric) and self._shared:
             return self._stored().total_similarity(parents, metric)
         if metric != "dot" or parents.dim() == 3 or self.weights is not None or not self._linear():
             return super().total_similarity(parents, metric)
@@ -103,7 +103,7 @@ class FactoredVotes(Factors):
         return folded.sum(0) if self._repeats > 1 else folded.flatten(0, 1)
 
     def _compete(self, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
-        euclidean = contest.metric != "dot"
+        euclidean = by_distance(contest.metric)
         if euclidean and self._shared:
             backend = self._choose("distances", formed="shared votes are smaller than their distances")
         else:

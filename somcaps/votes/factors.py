@@ -13,7 +13,7 @@ from somcaps.ops import dispatch, operators
 from somcaps.ops.norms import NORMS, Norm, gain, rescale
 from somcaps.ops.reference import form_votes
 from somcaps.ops.rule import SoftRule, check_rule
-from somcaps.ops.winners import Metric
+from somcaps.ops.winners import Metric, by_distance
 from somcaps.routed import Routed
 from somcaps.votes.base import Votes, detached, repeat_mask, zero_absent
 from somcaps.votes.stored import StoredVotes
@@ -101,7 +101,7 @@ class Factors(Votes):
 
     def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
         own = parents.dim() == 3
-        if metric != "dot":
+        if by_distance(metric):
             backend = self._choose("distances", formed=None if self._linear() and not self._shared else _FAR)
         else:
             operation = "similarity" if own or self._norm else "map_similarity"

@@ -13,7 +13,7 @@ from somcaps.ops.norms import NORMS, Norm
 from somcaps.ops.pairs import add_up, squared_distances
 from somcaps.ops.resizing import resize
 from somcaps.ops.update import divisor
-from somcaps.ops.winners import Contest, Metric, neighbourhood
+from somcaps.ops.winners import Contest, Metric, by_distance, neighbourhood
 from somcaps.votes.base import Votes, detached, zero_absent
 
 
@@ -34,7 +34,7 @@ class StoredVotes(Votes):
         return self._by_parent
 
     def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
-        if self.shape[2] > 1 and metric == "dot":
+        if not by_distance(metric) and self.shape[2] > 1:
             return (parents.unsqueeze(-2) @ self._matrices().mT)[:, :, 0].mT
         if self.shape[2] > 1:
             return (self._votes - parents.unsqueeze(-3)).square().sum(-1) / -2
@@ -45,7 +45,7 @@ class StoredVotes(Votes):
         return found.flatten().view(found.shape) if found.requires_grad else found
 
     def total_similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
-        if metric == "dot" or self.shape[2] > 1:
+        if not by_distance(metric) or self.shape[2] > 1:
             return super().total_similarity(parents, metric)
         # About each sample's mean vote, only that mean need meet every parent.
         points, counts = self._votes.squeeze(2), self.counts().unsqueeze(-1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from somcaps._precision import no_autocast
 from somcaps.ops import dispatch, operators, tied
 from somcaps.ops.rule import SoftRule
-from somcaps.ops.winners import Contest, Metric, scaled
+from somcaps.ops.winners import Contest, Metric, by_distance, scaled
 from somcaps.votes.base import Votes, zero_absent
 from somcaps.votes.factored import FactoredVotes
 from somcaps.votes.factors import Factors
@@ -68,7 +68,7 @@ class TiedFactors(Factors):
         return tied.soft_step(self._wide(), self._weight, parents, self.weights, rule.detach), None
 
     def total_similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
-        if metric == "dot" or not self._linear():
+        if not by_distance(metric) or not self._linear():
             return super().total_similarity(parents, metric)
         distances = tied.total_distances(self._wide(), self._weight, parents, self.counts())
         return zero_absent(distances / -2, self.parent_mask)

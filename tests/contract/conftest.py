@@ -2,6 +2,16 @@ import pytest
 
 from somcaps.ops import dispatch
 from somcaps.ops.dispatch import record
+from tests.contract.cases import Case
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tier has one case of each line of the registry."""
+    for item in items:
+        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
+        if isinstance(case, Case) and not case.first:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

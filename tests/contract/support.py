@@ -14,9 +14,12 @@ from tests.contract.registry import CASES
 EXHAUSTIVE = os.environ.get("SOMCAPS_EXHAUSTIVE") == "1"
 
 
-def each(wanted=lambda case: True):
-    """Run a test over the cases that ``wanted`` picks."""
-    return pytest.mark.parametrize("case", [case for case in CASES if wanted(case)], ids=lambda c: c.name)
+def each(wanted=lambda case: True, quick=lambda case: True):
+    """Run a test over the cases that ``wanted`` picks. Only the ``quick`` ones are in the quick tier."""
+    cases = [
+        pytest.param(case, marks=() if quick(case) else pytest.mark.slow) for case in CASES if wanted(case)
+    ]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def layer_classes():

@@ -26,7 +26,10 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@each(selected)
+@each(
+    selected,
+    quick=lambda case: case.name in ("SOMRouting-reduced-fused", "PerSampleSOMRouting-reduced-fused"),
+)
 def test_compiles_whole_and_once_for_each_mode(case, device):
     layer = shortened(case.build(device))
     # Tracing the backward pass as well doubles the time, and matters most where a buffer is written.
@@ -43,6 +46,7 @@ def test_compiles_whole_and_once_for_each_mode(case, device):
     assert counter.frame_count == 2
 
 
+@pytest.mark.slow
 def test_batch_sizes_and_a_schedule_for_the_map_stop_recompiling_under_autocast(device):
     layer = CapsuleLayer(ReducedVotes(5, 3, 4, 6), SOMRouting(4, 6), device=device)
     counter = CompileCounterWithBackend("aot_eager")

@@ -87,6 +87,7 @@ def test_every_class_is_deployed():
     assert set().union(*map(classes_in, DEPLOYED)) >= layer_classes()
 
 
+@pytest.mark.slow
 def test_exports_saves_and_loads(exported):
     layers, program = exported
     assert "ops.somcaps" not in program.graph_module.code, "the program needs an operator of this package"
@@ -96,6 +97,7 @@ def test_exports_saves_and_loads(exported):
     layers.assert_matches(torch.export.load(file).module())
 
 
+@pytest.mark.slow
 def test_onnxruntime_matches(exported, device):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
@@ -111,6 +113,7 @@ def test_onnxruntime_matches(exported, device):
     layers.assert_matches(run)
 
 
+@pytest.mark.slow
 def test_other_options_export_too(device):
     layers = SideBySide(REST, device)
     program = layers.export()

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,12 @@ import torch
 from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SOMRouting
 from tests.contract.support import EXHAUSTIVE, assert_near, each, leaves, outputs, state, step
 
-pytestmark = pytest.mark.skipif(not any(map(shutil.which, ("g++", "clang++"))), reason="needs a C++ compiler")
+# The compilers that torch calls.
+COMPILERS = ("cl",) if sys.platform == "win32" else ("g++", "clang++")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not any(map(shutil.which, COMPILERS)), reason="needs a C++ compiler"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -109,8 +109,8 @@ def test_the_fast_path_equals_routing_the_votes(case, device, size, masked, trai
 @pytest.mark.parametrize(
     ("case", "masked"),
     # Without a mask, one case of each line will do: the test above holds the other paths to it.
-    # In float64 "auto" is "torch", so the default case stands for both.
-    [(case, True) for case in CASES if case.masked and case.backend != "torch"]
+    # In float64 "auto" is "torch", so a router has no need of both.
+    [(case, True) for case in CASES if case.masked and not (case.votes and case.backend == "auto")]
     + [(case, False) for case in CASES if case.first],
     ids=lambda value: getattr(value, "name", value),
 )

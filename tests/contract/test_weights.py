@@ -147,6 +147,7 @@ def test_nothing_waits_for_the_device(case):
         assert all(out.is_meta for out in outputs(weighted_step(layer, x, weights, parent_mask=present)))
 
 
+@pytest.mark.slow
 @each(lambda case: case.first and case.name.count("-") == 2 and case.cls is not somcaps.VMFRouting)
 def test_compiles_whole_and_shows_a_negative_weight_as_nan(case, device):
     layer, (x,) = shortened(case.build(device)), case.inputs(device)

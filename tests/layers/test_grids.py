@@ -189,6 +189,7 @@ def test_a_padded_sequence_gives_the_capsules_of_the_short_one():
     assert not found[:, 4:].any()
 
 
+@pytest.mark.slow
 def test_one_exported_program_takes_every_size():
     net = nn.Sequential(
         PrimaryCaps(1, 2, 3, 3, flatten=False),

@@ -48,6 +48,7 @@ def test_every_router_that_can_be_hidden_is_stacked():
     assert set(stacks.ROUTERS) == set(ROUTERS) - {"som"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "router"),
     [(kind, router) for kind in ("dense", "conv") for router in stacks.ROUTERS]
@@ -70,6 +71,7 @@ def test_every_one_of_eight_residual_layers_starts_with_a_gradient_of_the_same_o
     assert 1e-2 < sizes.min() <= sizes.max() < 5 * sizes.min()
 
 
+@pytest.mark.slow
 def test_eight_plain_layers_do_not_learn():
     assert trained("dense", "dynamic", "plain") < 50
 

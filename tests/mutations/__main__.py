@@ -1,6 +1,6 @@
 """Break a copy of the package on purpose, one fault at a time, and see whether a test fails.
 
-    python -m tests.mutations              # every fault in faults.py
+    python -m tests.mutations              # every fault in faults.py and promises.py
     python -m tests.mutations csrc ties    # those whose file or description holds one of these words
 
 It exits with 1 if a fault survives. It needs `fork` and a C++ compiler, and never writes to the checkout.
@@ -23,6 +23,7 @@ import torch
 import torch._dynamo  # many tests need it, and every fork would import it again
 
 from tests.mutations.faults import FAULTS, ROOT
+from tests.mutations.promises import BREACHES
 
 COPIED = ("somcaps", "tests", "benchmarks")
 SECONDS = 1800
@@ -86,13 +87,16 @@ def catcher(fault, sound, tree):
     fault.path(tree).write_text(fault.applied(tree), encoding="utf-8")
     if "csrc" in fault.file:
         build_kernels(tree)
-    found = first_failure(tree, fault.test_files(tree))
+    only = ["-k", " or ".join(f"test_{name}" for name in fault.names.split())] if fault.names else []
+    found = first_failure(tree, [*fault.test_files(tree), *only])
     shutil.rmtree(tree)
     return found
 
 
 def main(words):
-    faults = [fault for fault in FAULTS if not words or any(word in str(fault) for word in words)]
+    faults = [
+        fault for fault in [*FAULTS, *BREACHES] if not words or any(word in str(fault) for word in words)
+    ]
     if not faults:
         sys.exit(f"no fault's file or description holds any of {words}")
     # The first failing example will do, however large. The tests' own profile inherits this one.

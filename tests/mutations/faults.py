@@ -17,6 +17,8 @@ class Fault(NamedTuple):
     what: str
     old: str
     new: str
+    #: How the names of the tests that must catch it start, after "test_". By default any test of the files may.
+    names: str = ""
 
     def __str__(self):
         return f"{self.file}: {self.what}"

@@ -41,6 +41,7 @@ class EveryRouter(nn.ModuleDict):
         return [router(votes).scores for router in self.values()]
 
 
+@pytest.mark.slow
 def test_small_scores_keep_their_digits_in_onnx():
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

@@ -67,6 +67,7 @@ def test_the_competition_and_the_norms_equal_the_reference(instruction_set):
         draws.check_norm(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", draws.LARGE, ids=str)
 def test_every_blocking_on_several_threads(size, threads):
     for count in (1, 2, 5):
@@ -75,6 +76,7 @@ def test_every_blocking_on_several_threads(size, threads):
     draws.check_competition(size[0], size)
 
 
+@pytest.mark.slow
 def test_every_output_is_written_when_threads_split_the_batch(instruction_set, threads, monkeypatch):
     threads(3)
     empty = library.empty
@@ -154,6 +156,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 def test_torchs_threads_are_used_and_a_forked_child_does_not_wait_for_them():
     subprocess.run([sys.executable, "-c", FORK], cwd=ROOT, check=True)

@@ -17,6 +17,7 @@ from tests.ops.draws import factors
 pytestmark = needs_cpp
 
 
+@pytest.mark.slow
 def test_the_operators_pass_opcheck():
     x, w = (each.requires_grad_() for each in factors(3, 5, 4, 2, 6))
     c = torch.randn(3, 2, 6, requires_grad=True)

@@ -1,6 +1,6 @@
 """What each of two gloo processes does for test_sync.py, which judges the results.
 
-Usage: python -m tests.routing.sync_worker FOLDER RANK
+Usage: python -m tests.routing.sync_worker FOLDER RANK [SCENARIO ...]
 """
 
 import copy
@@ -224,13 +224,13 @@ SCENARIOS = {
 }
 
 
-def main(folder, rank):
+def main(folder, rank, names):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3))
     results = {}
-    for name, scenario in SCENARIOS.items():
+    for name in names or SCENARIOS:
         try:
-            results[name] = scenario()
+            results[name] = SCENARIOS[name]()
         except Exception:
             results[name] = traceback.format_exc()
     torch.save(results, folder / f"{rank}.pt")
@@ -240,4 +240,4 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

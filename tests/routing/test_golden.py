@@ -101,6 +101,7 @@ def originals():
     return cases
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Without a parent_norm")
 @pytest.mark.parametrize("fused", [True, False])
 def test_the_layer_equals_the_original(originals, fused):
@@ -108,6 +109,7 @@ def test_the_layer_equals_the_original(originals, fused):
         assert_matches(by_layer(case, fused=fused), case, 5e-4)
 
 
+@pytest.mark.slow
 def test_the_reference_equals_the_original(originals):
     for case in originals[:: 1 if EXHAUSTIVE else 23]:
         assert_matches(golden.by_reference(case), case, 5e-4)

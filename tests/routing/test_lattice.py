@@ -46,7 +46,14 @@ def router(rule, count=6, dim=5, **options):
 
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("kind", VOTES)
-@pytest.mark.parametrize("given", ["mask", "mask weights", "weights parent_mask"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        pytest.param("mask", marks=pytest.mark.slow),
+        pytest.param("mask weights", marks=pytest.mark.slow),
+        "weights parent_mask",
+    ],
+)
 def test_every_path_equals_the_loops_in_values_and_gradients(name, kind, given, monkeypatch):
     monkeypatch.setattr(dispatch, "CPU_BLOCK", 30)
     monkeypatch.setattr(dispatch, "SMALL_TIED", 0)
@@ -177,6 +184,7 @@ def test_a_map_of_raw_iris_uses_its_nodes(seed):
     assert som.assignments(x).argmax(-1).unique().numel() >= 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "names"), [("shared", ["radius", "lr"]), ("batch", ["radius", "sharpness"])]
 )

@@ -40,6 +40,7 @@ def accuracy(kind, *, depth=1, classes=10, steps=50):
         return (net(images[:400]).scores.argmax(1) == labels[:400]).float().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "least"), [({}, 0.75), ({"depth": 2}, 0.75), ({"classes": 30}, 0.5)], ids=str
 )
@@ -47,6 +48,7 @@ def test_em_learns_from_few_children_in_two_layers_and_with_many_classes(sizes, 
     assert accuracy(EMRouting, **sizes) > least
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [

@@ -40,6 +40,7 @@ def x():
     return torch.randn(7, 5, 3, dtype=torch.float64)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_around_a_compiled_layer_is_refused_before_a_second_update(layer, x):
     twin = copy.deepcopy(layer)
     with pytest.raises(RuntimeError, match="outside the checkpoint"):
@@ -48,6 +49,7 @@ def test_a_checkpoint_around_a_compiled_layer_is_refused_before_a_second_update(
     assert_near(layer.routing.parents, twin.routing.parents)
 
 
+@pytest.mark.slow
 def test_a_compiled_checkpoint_is_right_or_refused(layer, x):
     twin = copy.deepcopy(layer)
     call = compiled(checkpointed(lambda x: layer(x).scores))
@@ -83,6 +85,7 @@ def test_the_remedy_of_checkpointing_the_layers_before(layer, x, wrap):
     assert_near(step(net, (x,), wrap(lambda x: net[2](front(x)))), step(twin, (x,)))
 
 
+@pytest.mark.slow
 def test_a_compiler_told_to_save_memory_never_recomputes_from_the_moved_map(layer, x):
     twin = copy.deepcopy(layer)
     call = torch.compile(layer, backend="aot_eager_decomp_partition", fullgraph=True)

@@ -27,6 +27,7 @@ def follow(module, scheduled, names, inputs):
     assert counter.frame_count <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "names"),
     [

@@ -165,6 +165,7 @@ def test_update_bn_moves_the_map_unless_frozen(frozen):
     assert torch.equal(net[1].parents, before) == frozen
 
 
+@pytest.mark.slow
 def test_no_tensor_piles_up_over_a_thousand_steps():
     layer = CapsuleLayer(ReducedVotes(3, 2, 2, 2), SOMRouting(2, 2))
 

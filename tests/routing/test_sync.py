@@ -14,13 +14,13 @@ from tests.routing.sync_worker import MENDED, OPTIONS, SPLITS, batches, build, s
 pytestmark = pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="needs gloo")
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    """Return a function from a scenario's name to what each rank made of it."""
-    folder = tmp_path_factory.mktemp("sync")
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+def run_ranks(folder, *names):
+    """Run these scenarios, or all. Return a function from a name to what each rank made of it."""
+    # Windows has no name for its loopback interface that gloo takes, and finds one itself.
+    loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    env = os.environ | ({"GLOO_SOCKET_IFNAME": loopback} if loopback else {})
     command = [sys.executable, "-m", "tests.routing.sync_worker", str(folder)]
-    workers = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=env) for rank in range(2)]
+    workers = [subprocess.Popen([*command, str(rank), *names], cwd=ROOT, env=env) for rank in range(2)]
     try:
         assert [worker.wait(600) for worker in workers] == [0, 0]
     finally:
@@ -36,6 +36,11 @@ def ranks(tmp_path_factory):
     return of
 
 
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return run_ranks(tmp_path_factory.mktemp("sync"))
+
+
 def assert_equals_one_process(found, layer, work=train):
     expected = work(layer, layer)
     assert_near(torch.cat([rank.pop("scores") for rank in found]), expected.pop("scores"))
@@ -43,12 +48,14 @@ def assert_equals_one_process(found, layer, work=train):
     assert_near(found[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("split", SPLITS)
 def test_ddp_equals_one_process_on_the_joined_batch(ranks, options, split):
     assert_equals_one_process(ranks(f"{options}-{split}"), build(sync=False, **OPTIONS[options]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "options"),
     [("compiled", "win-ratio"), ("compiled_under_ddp", "default"), ("under_fsdp", "default")],
@@ -57,6 +64,7 @@ def test_so_do_compiled_and_sharded_layers(ranks, scenario, options):
     assert_equals_one_process(ranks(scenario), build(sync=False, **OPTIONS[options]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", MENDED)
 @pytest.mark.parametrize("split", SPLITS)
 def test_starting_and_reviving_equal_one_process(ranks, options, split):
@@ -65,29 +73,34 @@ def test_starting_and_reviving_equal_one_process(ranks, options, split):
     assert_equals_one_process(found, build(sync=False, **MENDED[options]), start_and_revive)
 
 
+@pytest.mark.slow
 def test_a_node_is_idle_only_if_it_won_on_no_rank(ranks):
     first, second = ranks("idle_on_one_rank")
     assert first[0].tolist() == [2, 3]
     assert_same(first, second)
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_the_start_on_all(ranks):
     for message, parents in ranks("start_with_a_bad_value_on_one_rank"):
         assert "must be finite" in message
         assert_same(parents, build().routing.parents)
 
 
+@pytest.mark.slow
 def test_one_all_reduce_an_iteration_and_none_without_an_update(ranks):
     expected = {"three iterations": ["c10d::allreduce_"] * 3, "eval": [], "frozen": [], "no sync": []}
     assert ranks("counted") == [expected, expected]
 
 
+@pytest.mark.slow
 def test_without_sync_ddp_keeps_only_what_rank_zero_learnt(ranks):
     layer = build(sync=False)
     layer(batches()[0][0][:4])
     assert_near(ranks("unsynced_under_ddp"), [layer.routing.parents] * 2)
 
 
+@pytest.mark.slow
 def test_ranks_that_start_apart_take_the_map_of_rank_zero(ranks):
     first, second = ranks("different_starts")
     assert_same(first, second)
@@ -95,24 +108,28 @@ def test_ranks_that_start_apart_take_the_map_of_rank_zero(ranks):
     assert_same(second[1], build().routing.parents)
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_skips_the_update_on_all(ranks):
     for found in ranks("bad_value_on_one_rank"):
         assert_same(found["routing.parents"], build().routing.parents)
         assert found["routing.skipped_updates"] == 1
 
 
+@pytest.mark.slow
 def test_one_rank_may_evaluate_and_pickle_alone(ranks):
     layer = build(sync=False)
     train(layer, layer)
     assert_equals_one_process(ranks("eval_on_one_rank"), layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [None, "literal"])
 def test_several_forwards_survive_the_broadcast_of_buffers(ranks, rule):
     for wrapped, bare in ranks(f"two_forwards-{rule}"):
         assert_near(wrapped, bare)
 
 
+@pytest.mark.slow
 def test_join_stops_all_ranks_together_when_told_to_throw(ranks):
     first, second = ranks("uneven_steps_under_join")
     assert first[0] == second[0] == 2
@@ -125,3 +142,7 @@ def test_sync_does_nothing_outside_a_process_group():
     synced, plain = build(), build(sync=False)
     assert_same(synced(*batches()[0]), plain(*batches()[0]))
     assert_same(state(synced), state(plain))
+
+
+def test_two_processes_with_uneven_shards_learn_one_map(tmp_path):
+    assert_equals_one_process(run_ranks(tmp_path, "default-6")("default-6"), build(sync=False))

@@ -33,6 +33,7 @@ def test_a_clump_neither_wins_nor_becomes_an_object(rng, strays, copies):
     assert (result.presence > 0).sum() <= 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, None])
 @pytest.mark.parametrize(("repeats", "jitter"), [(2, 0.3), (4, 0.3), (12, 0.3), (2, 0.0)])
 def test_repeated_detections_make_one_object(rng, repeats, jitter, copies):
@@ -41,6 +42,7 @@ def test_repeated_detections_make_one_object(rng, repeats, jitter, copies):
     assert houses(result) == (result.presence > 0).sum() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "seen", "strays"), [(5, 3, 0), (10, 3, 0), (20, 3, 0), (20, 6, 0), (20, 6, 40)]
 )
@@ -90,12 +92,14 @@ def test_objects_far_from_each_other_are_both_found_or_the_method_refuses():
         MODEL.infer(points, method="sinkhorn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, None])
 def test_pure_clutter_seldom_yields_an_object_by_default(rng, copies):
     result = ConstellationModel([SQUARE, TRIANGLE], copies=copies).infer(rng.random((20, 40, 2)))
     assert result.presence.any(1).sum() <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clumps", [0, 4])
 def test_the_false_alarm_rate_is_kept_and_is_not_far_too_strict(rng, clumps):
     points = rng.random((200, 24, 2))
@@ -115,6 +119,7 @@ def test_whole_pixels_fit_exactly_by_chance_and_that_is_no_surprise(rng):
     assert not result.presence.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "shift"), [(1 / 512, 0), (1, 0.5), (0.65, 3.1), (4, 0)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_pixels_in_other_units_are_no_surprise_either(rng, factor, shift, dtype):

@@ -160,6 +160,7 @@ def test_min_parts_reaches_further_than_the_default_and_refuses_less():
     assert not ConstellationModel([HOUSE]).infer(HOUSE[:4], min_parts=5).presence.any()
 
 
+@pytest.mark.slow
 def test_the_example_finds_the_three_figures_in_the_real_sky(tmp_path):
     pytest.importorskip("matplotlib")
     # As a spreadsheet saves it in much of Europe.

@@ -27,6 +27,7 @@ def test_the_benchmarks_shapes_are_recovered(sigma, limit):
         assert shape_error(learnt, true) < limit
 
 
+@pytest.mark.slow
 def test_em_improves_on_its_start_when_no_object_is_ever_alone():
     scenes = sample_constellations(120, templates=[KITE, TRIANGLE], sigma=0.1, clutter=1, spread=60, seed=0)
     crowded = scenes.mask.sum(1) == 9

@@ -16,12 +16,14 @@ def accuracy(model, scenes, **options):
     return segmentation_metrics(result.objects, scenes.objects, scenes.mask)["scene_accuracy"].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sigma", "least"), [(0.0, 0.995), (0.1, 0.95), (0.25, 0.82)])
 @pytest.mark.parametrize("options", [{}, {"method": "sinkhorn"}], ids=["default", "sinkhorn"])
 def test_benchmark_accuracy(sigma, least, options):
     assert accuracy(MODEL, sample_constellations(500, sigma=sigma, seed=7), **options) >= least
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "least"), [("sinkhorn", 0.74), ("mixture", 0.6)])
 def test_the_papers_random_start_solves_most_scenes(method, least):
     assert (
@@ -78,6 +80,7 @@ def test_a_symmetric_template_gets_its_smallest_rotation_and_twins_go_in_order()
     torch.testing.assert_close(angles, torch.tensor([0.2, -0.5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", GUIDED + RANDOM, ids=name)
 def test_a_scene_does_not_depend_on_its_batch_or_padding(options):
     scenes = sample_constellations(5, sigma=0.1, seed=3)

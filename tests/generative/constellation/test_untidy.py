@@ -14,6 +14,7 @@ guided = pytest.mark.parametrize("options", GUIDED, ids=name)
 every = pytest.mark.parametrize("options", GUIDED + RANDOM, ids=name)
 
 
+@pytest.mark.slow
 @guided
 @pytest.mark.parametrize(("scale", "shift"), [(300, 2000), (1e-3, 0), (1e30, 0), (1e-30, 0), (1, 1e3)])
 def test_units_do_not_matter(options, scale, shift):
