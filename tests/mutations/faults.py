@@ -208,7 +208,7 @@ FAULTS = [
     *faults("ops/csrc/pass.h", CPP, ("the terms after the fourth replace the first", "add_terms<count, true>", "add_terms<count, false>")),
     *faults("ops/gpu/kernels/products.py", GPU,
         ("an earlier parent's odds are not rescaled", "total * tl.exp(top - peak) +", "total +"),
-        ("a logit's gradient meets the wrong step's parents", "(INDEX - STEPS + FIRST) * rows", "(INDEX - STEPS) * rows"),
+        ("a logit's gradient meets the wrong step's parents", "(index - steps + skipped) * rows", "(index - steps) * rows"),
     ),
     *faults("ops/gpu/kernels/maps.py", GPU,
         ("padding competes as a parent", "tl.where(real, similarity, -INF)", "similarity"),

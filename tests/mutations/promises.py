@@ -34,7 +34,7 @@ BREACHES = [
         ("hooks", "layers/test_capsule", "hooks_run", "layers/capsule.py", "and not (module._forward_hooks or module._forward_pre_hooks)", ""),
         ("autocast", PRECISION, "autocast_trains autocast_does_not_reach", "_precision.py", "if autocasting(device) else", "if False else"),
         ("`.half()`", PRECISION, "casts_never_round", "routing/som_rule.py", "before.to(self.parents.device, torch.float32)", "self.parents.float()"),
-        ("`squash`", "functional/test_norms", "values_and_gradients_are_finite", "ops/norms.py", "squared.clamp_min(floor).sqrt()", "squared.sqrt()"),
+        ("`squash`", "functional/test_norms", "values_and_gradients_are_finite zero_maps_to_zero", "ops/norms.py", "squared.clamp_min(floor).sqrt()", "squared.sqrt()"),
         ("ties", "functional/test_som", "ranks_are_true_ranks", "ops/winners.py", "tied.eq_(tied.amax(-2, keepdim=True).clamp_min(1))", "tied.gt_(0)"),
         ("masks", f"{PROPERTIES} {SHAPES}", "a_masked_child what_a_masked_child", "votes/base.py", "torch.where(mask[(..., *[None] * (x.dim() - mask.dim()))], x, 0.0)", "x * mask[(..., *[None] * (x.dim() - mask.dim()))]"),
         ("order", PROPERTIES, "the_order_of_children", "votes/stored.py", "self._votes.sum(1)", "self._votes[:, 1:].sum(1)"),

@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 #: The winners of `python -m benchmarks.tiles`.
 TILES = {
     "similarity": Tile(64, 64, 4, 2, 256),
-    "gather": Tile(64, 64, 4, 2, 512),
+    "gather": Tile(64, 64, 4, 1, 512),
     "scatter": Tile(64, 64, 4, 2, 256),
     "outer": Tile(32, 64, 4, 2, 512),
 }

@@ -122,12 +122,12 @@ def gather(
 
 
 @triton.jit
-def _pair(a, g, ds, c, INDEX: tl.constexpr, STEPS: tl.constexpr, FIRST: tl.constexpr, cells, rows):
-    """Return where pair INDEX starts: ``(a[t], g[t])`` for each step, then ``(ds[t - FIRST], c[t])``."""
-    if INDEX < STEPS:
-        couplings, parents = a + INDEX * cells, g + INDEX * rows
+def _pair(a, g, ds, c, index, steps, skipped, cells, rows):
+    """Return where a pair starts: ``(a[t], g[t])`` for each step, then ``(ds[t - skipped], c[t])``."""
+    if index < steps:
+        couplings, parents = a + index * cells, g + index * rows
     else:
-        couplings, parents = ds + (INDEX - STEPS) * cells, c + (INDEX - STEPS + FIRST) * rows
+        couplings, parents = ds + (index - steps) * cells, c + (index - steps + skipped) * rows
     return couplings, parents
 
 
@@ -146,7 +146,7 @@ def scatter(
     for piece in range(part * span * pieces, tl.minimum(part * span + span, J) * pieces):
         j, d = piece // pieces, piece % pieces * DT + tl.arange(0, DT)
         matrices = _tile(w + j * D * length * K, d, d < D, first, I, types, K, IT, KT)
-        for index in tl.static_range(2 * STEPS - FIRST):
+        for index in range(2 * STEPS - FIRST):
             couplings, parents = _pair(a, g, ds, c, index, STEPS, FIRST, I * J * B, B * J * D)
             rows = load(parents + j * D, b, J * D, d, b < B, d < D)
             pulled = dot(rows, matrices, tl.zeros((BT, IT * KT), tl.float32), PRECISION)
@@ -176,7 +176,7 @@ def outer(
             b, first = tile % tiles * BT + tl.arange(0, BT), own + tile // tiles * length
         cells, inside = _cells(b, first, B, I, J, IT)
         children = _tile(x, b, b < B, first, I, None, K, IT, KT)
-        for index in tl.static_range(2 * STEPS - FIRST):
+        for index in range(2 * STEPS - FIRST):
             couplings, parents = _pair(a, g, ds, c, index, STEPS, FIRST, I * J * B, B * J * D)
             spread = _times(tl.load(couplings + j * B + cells, inside, 0.0), children, IT, KT)
             total = dot(tl.trans(spread), load(parents + j * D, b, J * D, d, b < B, d < D), total, PRECISION)
