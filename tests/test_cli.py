@@ -17,7 +17,8 @@ import somcaps
 from somcaps import cli, datasets
 from somcaps.models import ROUTERS, conv_capsnet
 from somcaps.training import load_model
-from somcaps.training.recipe import DATASETS, RECIPES
+from somcaps.training.named import RECIPES
+from somcaps.training.recipe import DATASETS
 from tests.conftest import ROOT
 from tests.datasets.support import (
     TEST_IMAGES,
@@ -117,7 +118,7 @@ def test_every_router_trains_and_loads(data, out, routing, precision):
 
 
 @pytest.mark.parametrize(
-    "model", [*(("--recipe", name) for name in RECIPES), ("--model", "thesis")], ids=lambda flag: flag[1]
+    "model", [*(("--recipe", name) for name in RECIPES), ("--model", "thesis")], ids=" ".join
 )
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_every_model_trains_on_every_data_set(tmp_path, out, dataset, model):
@@ -135,7 +136,7 @@ def test_every_model_trains_on_every_data_set(tmp_path, out, dataset, model):
     assert found["classes"] == list(loaded.classes)
     assert ("test_image_accuracy" in found) == (dataset == "multimnist")
     first = next(layer for layer in loaded.backbone.modules() if isinstance(layer, torch.nn.Conv2d))
-    assert (first.out_channels == 256) == ("thesis" in model)
+    assert (first.out_channels == 256) == (model[1] in ("thesis", "sabour"))
 
 
 def test_validation_reports_no_test_figure(data, out):
@@ -227,6 +228,7 @@ def test_a_wrong_folder_never_falls_back_to_the_sample():
         ("--batch-size", "1", "at least 2, got 1"),
         ("--limit", "-5", "at least 2, got -5"),
         ("--seed", "-1", "at least 0, got -1"),
+        ("--patience", "2", "needs a validation split; add --validation-share"),
         ("--lr", "0", "above 0, got 0"),
         ("--lr", "nan", "finite, got nan"),
         ("--lr", "inf", "finite, got inf"),
@@ -252,6 +254,8 @@ def test_a_bad_value_names_its_flag(data, out, flag, value, cause):
         ("--resume", "--overwrite"),
         ("--backbone", "facebook/dinov2-small"),
         ("--data", "data", "photos"),
+        ("--option", "thetas"),
+        ("--model", "conv", "--recipe", "sabour"),
     ],
     ids=" ".join,
 )
@@ -275,7 +279,7 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"somcaps {somcaps.__version__}\n"
 
 
-@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize("name", ["checkpoint.pt", "metrics.json", "weights.pt"])
 def test_nothing_is_overwritten_unasked(data, out, name):
     write(out, {name: b"precious"})
     assert_refused(train(*flags(data, out)), out / name, "--overwrite")
@@ -294,7 +298,7 @@ def test_overwrite_replaces_the_run_only_once_a_new_one_can_start(data, out):
     assert train(*flags("nowhere", out, "--overwrite")).status == 1
     assert contents(out) == before
     stop_early(*flags(data, out, "--overwrite"))
-    assert sorted(contents(out)) == ["checkpoint.pt", "notes.txt"]
+    assert sorted(contents(out)) == ["checkpoint.pt", "curves.png", "notes.txt"]
     assert len(read(out / "checkpoint.pt")["losses"]) == 1
 
 

@@ -4,7 +4,8 @@ from torch.nn import functional as F
 
 import somcaps
 from somcaps.models import ROUTERS, ScoreScale, conv_backbone, conv_capsnet, thesis_net
-from somcaps.training.recipe import RECIPES, Recipe
+from somcaps.training.named import RECIPES
+from somcaps.training.recipe import Recipe
 
 
 def test_the_best_mnist_recipe_has_under_200k_parameters():

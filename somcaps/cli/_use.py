@@ -14,13 +14,14 @@ from pathlib import Path
 from somcaps.cli import _flags
 from somcaps.datasets import DataError, DataWarning
 from somcaps.datasets._own.types import TEST, VALIDATION
-from somcaps.training import Evaluation, Prediction, data, drawing, load_model
-from somcaps.training.checkpoint import Run, load_finished
+from somcaps.training import Prediction, data, drawing, load_model, reconstructions
+from somcaps.training.checkpoint import load_finished
+from somcaps.training.classifier import DecodingClassifier
 from somcaps.training.error import TrainingError
-from somcaps.training.evaluation import tally
-from somcaps.training.folders import CONFUSION
-from somcaps.training.loop import score
+from somcaps.training.folders import CONFUSION, DIMENSIONS, RECONSTRUCTIONS
 from somcaps.training.processes import pick_device, say
+from somcaps.training.samples import Sample, labelled_sample
+from somcaps.training.state import Run
 from somcaps.training.text import inert, table
 
 
@@ -42,13 +43,14 @@ def add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
         "--mistakes", type=_count, default=10, metavar="N", help="how many of the worst to list (default: 10)"
     )
     add("--confusion", type=_flags.path, metavar="FILE.png", help=f"default: RUN/{CONFUSION}")
+    add("--affine", action="store_true", help="first turn, shear, stretch and move each image at random")
     add("--json", action="store_true", help="print JSON")
     _flags.add_label_column(parser)
     _flags.add_skip(parser)
     _flags.add_device(parser)
 
 
-def _on_held_out(run: Run, source: str | None) -> Evaluation:
+def _held_out(run: Run, source: str | None) -> Sample:
     if source and Path(source).is_relative_to(Path.cwd()):  # for shorter names in the report
         source = str(Path(source).relative_to(Path.cwd()))
     try:
@@ -66,35 +68,47 @@ def _on_held_out(run: Run, source: str | None) -> Evaluation:
         raise TrainingError(f"{found.source}: has changed since the run; give the PATH of images to score")
     split = TEST if TEST in found.scored else VALIDATION
     images, labels = found.scored[split]
-    return tally(score(run.model, images), labels, run.model.classes, found.names.get(split), split)
+    return Sample(images, labels, found.names.get(split), split)
+
+
+def _sample(run: Run, args: argparse.Namespace) -> Sample:
+    """Return the images at PATH, or those that the run held out."""
+    if args.path is None or run.recipe.dataset == "multimnist":
+        return _held_out(run, args.path or run.data)
+    same = data.absolute(args.path) == run.data
+    column = args.label_column or (run.recipe.label_column if same else None)
+    skip = bool(args.skip_unreadable) or (same and run.recipe.skip_unreadable)
+    sample = labelled_sample(run.model, args.path, None, column, skip)
+    if same and sample.split is None:
+        message = f"{args.path}: the run trained on most of these; leave PATH out to score only the rest"
+        warnings.warn(DataWarning(message), stacklevel=1)
+    elif sample.split is None:
+        with suppress(DataError, TrainingError):  # they say that these are other images
+            sample = _held_out(run, data.absolute(args.path))
+            message = f"{args.path}: these are the run's own images, so only those held out are scored"
+            warnings.warn(DataWarning(message), stacklevel=1)
+    return sample
 
 
 def evaluate(args: argparse.Namespace) -> None:
     """Print a run's accuracy, precision, recall and worst mistakes, and draw its confusion matrix."""
     device = pick_device(args.device)
     run = load_finished(args.run)
-    run.model.to(device)
-    if args.path is None or run.recipe.dataset == "multimnist":
-        result = _on_held_out(run, args.path or run.data)
-    else:
-        same = data.absolute(args.path) == run.data
-        column = args.label_column or (run.recipe.label_column if same else None)
-        skip = bool(args.skip_unreadable) or (same and run.recipe.skip_unreadable)
-        result = run.model.evaluate(args.path, skip_unreadable=skip, label_column=column)
-        if same and result.split is None:
-            message = f"{args.path}: the run trained on most of these; leave PATH out to score only the rest"
-            warnings.warn(DataWarning(message), stacklevel=1)
-        elif result.split is None:
-            with suppress(DataError, TrainingError):  # they say that these are other images
-                result = _on_held_out(run, data.absolute(args.path))
-                message = f"{args.path}: these are the run's own images, so only those held out are scored"
-                warnings.warn(DataWarning(message), stacklevel=1)
+    model, sample, notes = run.model.to(device), _sample(run, args), sys.stderr if args.json else sys.stdout
+    if args.affine:
+        say("The images are affinely distorted.", notes)
+        sample = sample.distorted()
+    result = sample.evaluate(model)
     lines = json.dumps(result.to_dict(args.mistakes)) if args.json else result.report(args.mistakes)
     for line in lines.split("\n"):
         say(line)
-    picture = args.confusion or args.run / CONFUSION
-    result.save_confusion(picture)
-    say(f"Wrote {picture}", sys.stderr if args.json else sys.stdout)
+    pictures = {args.confusion or args.run / CONFUSION: drawing.confusion(result.confusion, result.classes)}
+    if isinstance(model, DecodingClassifier):
+        pictures[args.run / RECONSTRUCTIONS] = reconstructions.side_by_side(model, sample)
+        pictures[args.run / DIMENSIONS] = reconstructions.dimensions(model, sample)
+    for path, picture in pictures.items():
+        drawing.save(picture, path)
+        say(f"Wrote {path}", notes)
 
 
 def add_predict_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ import somcaps
 from somcaps import CapsuleLayer, PrimaryCaps, ReducedVotes, Routed, ScoreScale, SOMRouting
 from somcaps._checks import check_choice, check_floats, check_int
 
-ROUTERS: dict[str, Callable[[int, int], nn.Module]] = {
+ROUTERS: dict[str, Callable[..., nn.Module]] = {
     "som": partial(SOMRouting, parent_norm="unit", reduction="sum"),
     "per-sample-som": partial(somcaps.PerSampleSOMRouting, capsule_norm="squash"),
     "dynamic": somcaps.DynamicRouting,
@@ -150,17 +150,18 @@ def conv_capsnet(
 def thesis_net(
     image_shape: Sequence[int] = (1, 28, 28), num_classes: int = 10, *, routing: str = "som"
 ) -> CapsNet:
-    """Return a small net after that of Barmperis's thesis, with our score scale on top.
+    """Return the net of Barmperis's thesis, with our score scale on top.
 
     Two convolutions (256 of 9 x 9, 32 of 6 x 6), 4 types of primary capsule of size 8 (9 x 9, stride 2;
     64 children on MNIST), reduced votes, and class capsules of size 8.
 
-    It is smaller than the 670,500 parameters that the thesis reports. The author's code has its extra
-    convolution after the primary capsules, and this net has it before them.
+    The 670,500 parameters that the thesis reports are those for smallNORB.
 
     Examples:
         >>> sum(parameter.numel() for parameter in thesis_net().parameters())
         439874
+        >>> sum(parameter.numel() for parameter in thesis_net((2, 48, 48), 5).parameters())
+        670530
     """
     backbone = nn.Sequential(nn.Conv2d(image_shape[0], 256, 9), nn.ReLU(), nn.Conv2d(256, 32, 6), nn.ReLU())
     primary = PrimaryCaps(32, 4, 8, kernel_size=9, stride=2)

@@ -1,12 +1,10 @@
-"""Random changes to a batch of images."""
+"""Random changes to a batch of images, drawn on their device from its global generator."""
 
 import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-from somcaps.training.processes import send
 
 
 def sampling_mode(device: torch.device, *, smooth: bool) -> str:
@@ -16,7 +14,7 @@ def sampling_mode(device: torch.device, *, smooth: bool) -> str:
 
 def _grid(rows: list[list[Tensor]], images: Tensor) -> Tensor:
     matrix = torch.stack([torch.stack(row, 1) for row in rows], 1).to(images.dtype)
-    return F.affine_grid(send(matrix, images.device), list(images.shape), align_corners=False)
+    return F.affine_grid(matrix, list(images.shape), align_corners=False)
 
 
 def distort(
@@ -28,8 +26,9 @@ def distort(
     erase: int = 0,
     spared: float = 0.0,
     seamless: bool = False,
+    edges: str | None = None,
 ) -> Tensor:
-    """Return ``(B, C, H, W)`` images, each changed in its own way, drawn from the global CPU generator.
+    """Return ``(B, C, H, W)`` images, each changed in its own way.
 
     Args:
         images: Floats from 0, the background, to 1.
@@ -39,36 +38,38 @@ def distort(
         erase: Blank a square of this side in half of the images.
         spared: The share of the images that is not warped.
         seamless: For images with no background: reflect at the edges, and blank with the mean colour.
+        edges: The ``padding_mode`` of `grid_sample`, in place of the one that ``seamless`` picks.
     """
     batch, _, height, width = images.shape
     if batch == 0:
         return images
+    device = images.device
     if shift or warp or flip:
-        amounts = warp * (2 * torch.rand(4, batch) - 1)
+        amounts = warp * (2 * torch.rand(4, batch, device=device) - 1)
         if warp and spared:
-            amounts *= torch.rand(batch) >= spared
+            amounts *= torch.rand(batch, device=device) >= spared
         angle, shear, stretch_x, stretch_y = amounts
         cos, sin = (angle * math.radians(20)).cos(), (angle * math.radians(20)).sin()
         # The matrix takes output positions to input positions, so it holds the inverse of each stretch.
         across, down = 1 / (1 + 0.2 * stretch_x), 1 / (1 + 0.2 * stretch_y)
         if flip:
-            across = across * (2 * torch.randint(2, (batch,)) - 1)
-        right, up = 2 * torch.randint(-shift, shift + 1, (2, batch)) / torch.tensor([[width], [height]])
+            across = across * (2 * torch.randint(2, (batch,), device=device) - 1)
+        right, up = 2 * torch.randint(-shift, shift + 1, (2, batch), device=device)
         rows = [
-            [across * cos, across * (0.2 * shear * cos - sin), right],
-            [down * sin, down * (0.2 * shear * sin + cos), up],
+            [across * cos, across * (0.2 * shear * cos - sin), right / width],
+            [down * sin, down * (0.2 * shear * sin + cos), up / height],
         ]
-        mode = sampling_mode(images.device, smooth=bool(warp))
-        edges = "reflection" if seamless else "zeros"
+        mode = sampling_mode(device, smooth=bool(warp))
+        edges = edges or ("reflection" if seamless else "zeros")
         images = F.grid_sample(images, _grid(rows, images), mode, padding_mode=edges, align_corners=False)
         images = images.clamp(0, 1)
     if erase:
-        inside = torch.rand(batch, 1, 1, 1) < 0.5
-        for axis in (torch.arange(height)[:, None], torch.arange(width)):
-            start = torch.randint(len(axis), (batch, 1, 1, 1)) - erase // 2
+        inside = torch.rand(batch, 1, 1, 1, device=device) < 0.5
+        for axis in (torch.arange(height, device=device)[:, None], torch.arange(width, device=device)):
+            start = torch.randint(len(axis), (batch, 1, 1, 1), device=device) - erase // 2
             inside = inside & (axis >= start) & (axis < start + erase)
         blank = images.mean((2, 3), keepdim=True) if seamless else 0.0
-        images = torch.where(send(inside, images.device), blank, images)
+        images = torch.where(inside, blank, images)
     return images
 
 
@@ -81,10 +82,10 @@ def reframe(images: Tensor, *, zoom: float = 0.0, light: float = 0.0) -> Tensor:
             turned by up to ``30 * zoom`` degrees. Beyond the image, its edge is repeated.
         light: Change the brightness and the contrast, each by up to this share.
     """
-    batch, _, height, width = images.shape
+    (batch, _, height, width), device = images.shape, images.device
     if batch and zoom:
-        side = 1 - zoom + 1.25 * zoom * torch.rand(batch)
-        angle, stretch, right, down = 2 * torch.rand(4, batch) - 1
+        side = 1 - zoom + 1.25 * zoom * torch.rand(batch, device=device)
+        angle, stretch, right, down = 2 * torch.rand(4, batch, device=device) - 1
         cos, sin = (angle * math.radians(30 * zoom)).cos(), (angle * math.radians(30 * zoom)).sin()
         across, along = side * (1 + zoom / 4 * stretch), side / (1 + zoom / 4 * stretch)
         room = (1 - side).clamp(min=0) + zoom / 4
@@ -98,7 +99,7 @@ def reframe(images: Tensor, *, zoom: float = 0.0, light: float = 0.0) -> Tensor:
         grid[..., 1].clamp_(1 / height - 1, 1 - 1 / height)
         images = F.grid_sample(images, grid, "bilinear", align_corners=False)
     if batch and light:
-        brightness, contrast = send(1 + light * (2 * torch.rand(2, batch, 1, 1, 1) - 1), images.device)
+        brightness, contrast = 1 + light * (2 * torch.rand(2, batch, 1, 1, 1, device=device) - 1)
         mean = images.mean((1, 2, 3), keepdim=True)
         images = (((images - mean) * contrast + mean) * brightness).clamp(0, 1)
     return images

@@ -53,12 +53,16 @@ class Pretrained(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Tensor:
+        features = self.coarse(self.feature_map(images))
+        return F.layer_norm(features, features.shape[1:])
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        """Return the model's own features, with their channels first."""
+        if images.is_meta:  # a net's outline needs only the shape, and not every model runs there
+            return images.new_empty(len(images), self.description["width"], *self.description["grid"])
         pixels = ((images - self.mean) / self.std).contiguous()
         features = self.model(pixel_values=pixels, **self._options).last_hidden_state
-        if features.dim() == 3:
-            features = self._as_map(features, images.shape[-1])
-        features = self.coarse(features)
-        return F.layer_norm(features, features.shape[1:])
+        return self._as_map(features, images.shape[-1]) if features.dim() == 3 else features
 
     def _as_map(self, tokens: Tensor, size: int) -> Tensor:
         """Put the patch tokens on their grid, and add the class token, if there is one, to each."""
@@ -147,7 +151,7 @@ def download(name: str, side: int | None, frozen: bool) -> tuple[Pretrained, int
         "transformers": str(transformers.__version__),
     }
     backbone, side = Pretrained(model, description, frozen=frozen), side or _own_size(settings, vision.config)
-    description["width"] = _width(backbone, name, (3, side, side))
+    description["width"], *description["grid"] = _map_shape(backbone, name, (3, side, side))
     return backbone, side
 
 
@@ -165,17 +169,17 @@ def rebuild(description: dict[str, Any], *, frozen: bool) -> Pretrained:
 
 
 @torch.no_grad()
-def _width(backbone: Pretrained, name: str, image_shape: tuple[int, ...]) -> int:
-    """Return the number of features at each position, once it is seen that the model takes such images."""
+def _map_shape(backbone: Pretrained, name: str, image_shape: tuple[int, ...]) -> list[int]:
+    """Return the shape of the feature map, once it is seen that the model takes such images."""
     try:
         image = torch.linspace(0, 1, math.prod(image_shape)).view(1, *image_shape)
-        first, second = (backbone.eval()(image) for _ in range(2))
+        first, second = (backbone.eval().feature_map(image) for _ in range(2))
     except Exception as error:
         raise TrainingError(
             f"--backbone {name}: gives no feature map for images of {image_shape[1]} x {image_shape[2]}: "
             f"{_first_line(error)}"
         ) from error
-    if not torch.allclose(first, second, atol=1e-3):
+    if not torch.allclose(first, second, atol=1e-3 * float(first.std())):
         raise TrainingError(f"--backbone {name}: its features are random or not finite, so it cannot be used")
     backbone.train()
-    return first.shape[1]
+    return list(first.shape[1:])

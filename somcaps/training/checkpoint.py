@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,42 +15,20 @@ import torch
 from torch import Tensor, nn
 
 from somcaps import EMRouting
-from somcaps._checks import check_int
+from somcaps._checks import check_flag, check_int, check_number
 from somcaps.datasets._catalogue import CATALOGUE, MNIST
 from somcaps.datasets._own.pictures import describe
-from somcaps.training import backbone
-from somcaps.training.classifier import CapsClassifier, Classifier, CustomClassifier
+from somcaps.training import backbone, nets
+from somcaps.training.classifier import Classifier
 from somcaps.training.error import TrainingError
 from somcaps.training.folders import CHECKPOINT, WEIGHTS, write
-from somcaps.training.nets import check_size
 from somcaps.training.optimizer import make_optimizer
 from somcaps.training.processes import on_each, on_leader
 from somcaps.training.recipe import CUSTOM, MAX_SIDE, OWN, Recipe
+from somcaps.training.state import Run, stored_part, weights_of
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 2**32
-
-
-@dataclass
-class Run:
-    """A run between two epochs.
-
-    Attributes:
-        data: The path of its data, if it was given one.
-        fingerprint: A checksum of its training data.
-        held_out_fingerprint: A checksum of what it is scored on. Format 1 had none.
-        losses: The mean loss of each finished epoch.
-        seconds: The time that those epochs took.
-    """
-
-    recipe: Recipe
-    data: str | None
-    fingerprint: int
-    held_out_fingerprint: int | None
-    model: Classifier
-    optimizer_state: dict[int, dict[str, Tensor]]
-    losses: list[float]
-    seconds: float
 
 
 def _serialise(value: object) -> bytes:
@@ -59,19 +37,14 @@ def _serialise(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def _weights(model: Classifier) -> dict[str, Tensor]:
-    own = model.model if isinstance(model, CustomClassifier) else model
-    return {name: tensor.cpu().contiguous() for name, tensor in own.state_dict().items()}
-
-
 def save_weights(model: Classifier, folder: Path) -> None:
-    """Write the model's state dict, as contiguous CPU tensors."""
-    write(folder / WEIGHTS, _serialise(_weights(model)))
+    """Write the model's state dict."""
+    write(folder / WEIGHTS, _serialise(weights_of(model)))
 
 
 def save_run(run: Run, folder: Path) -> None:
     """Write the checkpoint: CPU tensors and plain values only."""
-    model, weights = run.model, _weights(run.model)
+    model, weights = run.model, weights_of(run.model)
     # The loss shows a bad step only at the next one, by when this would have replaced a good checkpoint.
     checked = model.parameters() if run.recipe.model == CUSTOM else weights.values()  # a mask may hold -inf
     if not all(tensor.isfinite().all() for tensor in checked):
@@ -88,6 +61,7 @@ def save_run(run: Run, folder: Path) -> None:
         "backbone": model.get_submodule("backbone").description if run.recipe.backbone else None,
         "model": weights,
         "optimizer_state": state,
+        "losses": run.losses,
     }
     write(folder / CHECKPOINT, _serialise(stored))
 
@@ -115,20 +89,37 @@ def _layout(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dty
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
-def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint of format 1, which knew only the published data sets, as one of format 2."""
-    classes = CATALOGUE.get(stored["recipe"]["dataset"], MNIST).classes
-    if stored["num_classes"] != len(classes):
-        raise ValueError(f"num_classes must be {len(classes)}, got {stored['num_classes']!r}")
-    added = {"classes": list(classes), "backbone": None, "held_out_fingerprint": None}
-    return stored | added | {"preprocessing": describe(tuple(stored["image_shape"]))}
+def _upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return a checkpoint of an earlier format as one of the present format."""
+    if version == 1:  # which knew only the published data sets
+        classes = CATALOGUE.get(stored["recipe"]["dataset"], MNIST).classes
+        if stored["num_classes"] != len(classes):
+            raise ValueError(f"num_classes must be {len(classes)}, got {stored['num_classes']!r}")
+        added = {"classes": list(classes), "backbone": None, "held_out_fingerprint": None}
+        stored = stored | added | {"preprocessing": describe(tuple(stored["image_shape"]))}
+    if stored["recipe"]["dataset"] != OWN:  # where it had no effect
+        stored["recipe"].pop("validation_share", None)
+    history = [{"epoch": at, "train_loss": float(loss)} for at, loss in enumerate(stored["losses"], 1)]
+    return stored | {"history": history, "best": None, "stopped": False}
 
 
 def _build(recipe: Recipe, shape: tuple[int, ...], classes: tuple[str, ...], about: Any) -> Classifier:
-    base = None
-    if recipe.backbone is not None:
-        base = backbone.rebuild(about, frozen=not recipe.fine_tune), check_int("width", about["width"])
-    return CapsClassifier(recipe.build(shape, len(classes), base), classes)
+    base = None if recipe.backbone is None else backbone.rebuild(about, frozen=not recipe.fine_tune)
+    return nets.build(recipe, shape, classes, base)
+
+
+def _check_history(stored: dict[str, Any], recipe: Recipe) -> None:
+    history = stored["history"]
+    if len(stored["losses"]) > recipe.epochs:
+        raise ValueError(f"it has the losses of {len(stored['losses'])} epochs, out of {recipe.epochs}")
+    if [(entry["epoch"], entry["train_loss"]) for entry in history] != list(enumerate(stored["losses"], 1)):
+        raise ValueError("its history does not agree with its losses")
+    for entry in history:
+        for name in entry.keys() - {"win_shares"}:
+            check_number(name, entry[name])
+    expected = _layout(stored["model"]) if recipe.keep_best and history else {}
+    if _layout(stored["best"] or {}) != expected:
+        raise ValueError("the weights of its best epoch do not fit the model")
 
 
 def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
@@ -148,15 +139,15 @@ def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
     # On the meta device a model takes no memory, whatever the file claims.
     with torch.device("meta"):
         model = (
-            _build(recipe, shape, classes, about) if own is None else CustomClassifier(own, shape, classes)
+            _build(recipe, shape, classes, about) if own is None else nets.wrap(recipe, shape, classes, own)
         )
-    check_size(model, recipe, shape)
+    nets.check_size(model, recipe, shape)
     if stored["preprocessing"] != describe(shape):
         raise ValueError("its preprocessing is not the one that somcaps has")
     for name, module in model.named_modules() if own is None else ():
         if isinstance(module, EMRouting):  # somcaps 0.1 had another rule, whose state dict has no version
             module.tempered = f"{name}.version" in stored["model"]
-    if _layout(stored["model"]) != _layout((model if own is None else own).state_dict()):
+    if _layout(stored["model"]) != _layout(stored_part(model).state_dict()):
         if own is not None:
             raise TrainingError(f"{path}: its weights do not have the names and shapes of this model's")
         if about and (version := about["transformers"]) != metadata.version("transformers"):
@@ -164,12 +155,11 @@ def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
                 f"{path}: its backbone does not fit this transformers; install version {version}"
             )
         raise ValueError("the weights do not fit the recipe")
-    losses = [float(loss) for loss in stored["losses"]]
-    if len(losses) > recipe.epochs:
-        raise ValueError(f"it has the losses of {len(losses)} epochs, out of {recipe.epochs}")
-    state = stored["optimizer_state"]
+    _check_history(stored, recipe)
+    state, history = stored["optimizer_state"], stored["history"]
+    stopped = check_flag("stopped", stored["stopped"])
     if own is None:  # the user may have frozen other parts of their model since; see `check_optimizer`
-        check_optimizer(state, model, recipe, stepped=bool(losses))
+        check_optimizer(state, model, recipe, stepped=bool(history))
     if not isinstance(data := stored["data"], str | None):
         raise TypeError(f"data must be a path or None, got {type(data).__name__}")
     fingerprint, seconds = check_int("fingerprint", stored["fingerprint"], 0), float(stored["seconds"])
@@ -179,8 +169,8 @@ def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
     if own is None:
         with torch.random.fork_rng(devices=[]):
             model = _build(recipe, shape, classes, about)
-    (model if own is None else own).load_state_dict(stored["model"])
-    return Run(recipe, data, fingerprint, held_out, model, state, losses, seconds)
+    stored_part(model).load_state_dict(stored["model"])
+    return Run(recipe, data, fingerprint, held_out, model, state, history, seconds, stored["best"], stopped)
 
 
 def check_optimizer(state: dict[int, Any], model: nn.Module, recipe: Recipe, *, stepped: bool) -> None:
@@ -227,7 +217,7 @@ def read(folder: Path) -> dict[str, Any]:
             raise TrainingError(
                 f"{path}: has format {version!r}, and this somcaps reads up to {FORMAT}; upgrade somcaps"
             )
-        return _upgraded(stored) if version == 1 else stored
+        return _upgraded(stored, version) if version < FORMAT else stored
 
 
 def _restored(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
@@ -244,9 +234,10 @@ def load_finished(folder: str | os.PathLike[str], own: nn.Module | None = None) 
     """Return the run in ``folder`` for use in this process alone, with a warning if it is unfinished."""
     place = Path(os.path.expanduser(folder))
     run = _restored(read(place), own, place / CHECKPOINT)
-    if len(run.losses) < run.recipe.epochs:
+    if not run.finished:
         message = f"The run in {folder} has finished only {len(run.losses)} of {run.recipe.epochs} epochs."
         warnings.warn(message, stacklevel=3)
+    run.take_best()
     run.model.eval()
     return run
 
@@ -255,7 +246,8 @@ def load_model(folder: str | os.PathLike[str], *, model: nn.Module | None = None
     """Return the model of the run in ``folder``, on the CPU and in eval mode.
 
     It needs nothing but the folder's checkpoint. Unless the run trained your own model, the result is
-    also a `somcaps.models.CapsNet`. An unfinished run gives its last saved epoch, with a warning.
+    also a `somcaps.models.CapsNet`. A run that keeps its best epoch gives that one. An unfinished run gives
+    what it has saved, with a warning.
 
     Args:
         folder: The ``out`` of `fit` or of `somcaps train`.

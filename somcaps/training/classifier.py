@@ -12,17 +12,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from somcaps.datasets import DataError
+from somcaps._checks import check_flag
 from somcaps.datasets._own import decoding, pictures
-from somcaps.datasets._own.types import TEST, TRAIN, VALIDATION, some
 from somcaps.models import CapsNet
+from somcaps.models.reference import DecodingCapsNet
 from somcaps.routed import Routed
 from somcaps.training import drawing, inputs
 from somcaps.training.error import TrainingError
-from somcaps.training.evaluation import Evaluation, tally
+from somcaps.training.evaluation import Evaluation
 from somcaps.training.exporting import to_onnx
 from somcaps.training.folders import write_result
 from somcaps.training.loop import device_of, score
+from somcaps.training.samples import labelled_sample
 
 
 class Prediction(NamedTuple):
@@ -34,7 +35,7 @@ class Prediction(NamedTuple):
 
 
 class Classifier(nn.Module):
-    """What `fit` and `load_model` return. Called, it takes images from 0 to 1 to a `Routed` of logits.
+    """What `fit` and `load_model` return. Called, it takes images from 0 to 1 to a `Routed` of scores.
 
     The methods take images as people have them, and run in eval mode on the device that the model is on.
 
@@ -42,11 +43,13 @@ class Classifier(nn.Module):
         classes: The name of each output.
         image_shape: The channels, height and width that it takes.
         metrics: From `fit`, what ``metrics.json`` holds.
+        logit_scale: What takes its scores to logits. It is 1, unless the model trained with the margin loss.
     """
 
     classes: tuple[str, ...]
     image_shape: Any
     metrics: dict[str, Any] | None = None
+    logit_scale: float = 1.0
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -92,31 +95,22 @@ class Classifier(nn.Module):
         ]
 
     def evaluate(
-        self, data: Any, labels: Any = None, *, skip_unreadable: bool = False, label_column: str | None = None
+        self,
+        data: Any,
+        labels: Any = None,
+        *,
+        skip_unreadable: bool = False,
+        label_column: str | None = None,
+        affine: bool = False,
     ) -> Evaluation:
         """Score the model on anything that `fit` takes: its test split, else its validation split, else all.
 
-        An integer label is the class of that name if the classes are numbers, and otherwise an index.
+        An integer label is the class of that name if the classes are numbers, and otherwise an index. With
+        ``affine``, each image is first turned, sheared, stretched and moved, the same way on every call.
         """
-        collection = inputs.labelled("data", data, labels, None, label_column)
-        split = next(name for name in (TEST, VALIDATION, TRAIN) if name in collection.parts)
-        found = decoding.decode(collection.parts[split], self.image_shape)
-        decoding.report(collection.source, found.failures, skip=skip_unreadable)
-        if not found.labels:
-            raise DataError(f"{collection.source}: has no images to score")
-        index = {name: at for at, name in enumerate(self.classes)}
-        if collection.numbered and not all(name.removeprefix("-").isdecimal() for name in self.classes):
-            index = {str(at): at for at in range(len(self.classes))} | index
-        if strangers := sorted(set(found.labels) - index.keys()):
-            raise DataError(
-                f"{collection.source}: has classes that the model lacks: {some(strangers)}; "
-                f"it knows {some(self.classes)}"
-            )
-        truth = torch.tensor([[index[label]] for label in found.labels])
+        sample = labelled_sample(self, data, labels, label_column, skip_unreadable)
         with self._evaluating():
-            return tally(
-                score(self, found.images), truth, self.classes, found.names, None if split == TRAIN else split
-            )
+            return (sample.distorted() if check_flag("affine", affine) else sample).evaluate(self)
 
     def regions(self, image: Any) -> Image.Image:
         """Return one image beside a copy that is lit where its capsules voted for the predicted class."""
@@ -167,10 +161,18 @@ class CapsClassifier(CapsNet, Classifier):
             children = self.primary(features)
         with torch.inference_mode(False), torch.enable_grad():
             children = children.clone().requires_grad_()
-            logits = self.scale(self.head(children).scores)[0]
+            logits = self.logit_scale * self.scale(self.head(children).scores)[0]
             (gradient,) = torch.autograd.grad(logits.max() - logits.mean(), children)
         grid = self.primary.grid_size(*features.shape[2:])
         return (children.detach() * gradient).reshape(*grid, -1).sum(2), logits.detach()
+
+
+class DecodingClassifier(CapsClassifier, DecodingCapsNet):
+    """A `CapsClassifier` that keeps its net's decoder."""
+
+    def __init__(self, net: CapsNet, classes: tuple[str, ...]) -> None:
+        super().__init__(net, classes)
+        self.decoder = net.get_submodule("decoder")
 
 
 class CustomClassifier(Classifier):
@@ -189,3 +191,6 @@ class CustomClassifier(Classifier):
         if not isinstance(scores, Tensor):
             raise TypeError(f"model must return a tensor of logits or a Routed, got {type(output).__name__}")
         return Routed(scores, scores.new_zeros(*scores.shape, 0))
+
+    def reconstruct(self, routed: Routed, target: Tensor | None = None) -> Tensor:
+        return self.model.reconstruct(routed, target)  # type: ignore[operator]

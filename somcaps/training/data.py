@@ -20,8 +20,8 @@ from somcaps.datasets._own.decoding import Decoded
 from somcaps.datasets._own.discovery import discover
 from somcaps.datasets._own.types import TEST, TRAIN, VALIDATION, Collection, Example, Stream, some
 from somcaps.training.defaults import SIDE
-from somcaps.training.recipe import CUSTOM, MAX_SIDE, MIN_SIDE, OWN, Recipe
-from somcaps.training.task import Part, Task, batches, make_task
+from somcaps.training.recipe import CUSTOM, MAX_SIDE, MIN_SIDE, OWN, VALIDATION_SHARE, Recipe
+from somcaps.training.task import Part, Task, batches, for_scoring, make_task
 
 MAX_CLASSES = 10_000
 # More would only take images from training: the standard error of an accuracy is then under 0.7%.
@@ -76,7 +76,9 @@ def load(
         name = "mnist" if recipe.dataset == "multimnist" else recipe.dataset
         dataset = datasets.load(name, source)  # type: ignore[arg-type]
         task = make_task(dataset, recipe)
-        scored = {VALIDATION if recipe.validation else TEST: task.held_out}
+        scored = {VALIDATION if recipe.validation or recipe.validation_share else TEST: task.held_out}
+        if not (TEST in scored or recipe.validation):
+            scored[TEST] = for_scoring(dataset, dataset.test, recipe)
         return Data(
             task, scored, dataset.classes, dataset.source, {}, [], dataset.is_sample, dataset.canonical
         )
@@ -93,6 +95,9 @@ def _load_own(recipe: Recipe, found: Collection, shape: tuple[int, ...] | None, 
     parts = {name: _limited(found.parts[name], recipe.limit) for name in wanted if name in found.parts}
     if len(parts) == 1 and not recipe.validation_share:
         raise DataError(f"{found.source}: has no split to score, so --validation-share must be above 0")
+    if recipe.watches and not (VALIDATION in parts or recipe.validation_share):
+        flag = recipe.watches.replace("_", "-")
+        raise DataError(f"{found.source}: --{flag} needs a validation split, so raise --validation-share")
     if all(isinstance(part, list) for part in parts.values()):  # say so before the long wait
         _classes(found, {name: [each.label for each in part] for name, part in parts.items()}, recipe)
 
@@ -180,7 +185,7 @@ def _classes(found: Collection, labels: dict[str, list[str]], recipe: Recipe) ->
 
 def stratified(labels: Sequence[str], share: float, seed: int) -> tuple[list[int], list[int]]:
     """Return the indices to train on and those to hold out. Every class is on both sides."""
-    share = min(share, MAX_VALIDATION / len(labels)) if share == Recipe.validation_share else share
+    share = min(share, MAX_VALIDATION / len(labels)) if share == VALIDATION_SHARE else share
     # Python promises that this generator's `random` stays the same, so an upgrade cannot change the split.
     generator = random.Random(seed)
     by_class = defaultdict(list)

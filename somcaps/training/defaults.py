@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
-from somcaps.training.recipe import CUSTOM, Recipe
+from somcaps.training.recipe import CUSTOM, RECONSTRUCTION, Recipe
 
 #: Images are shrunk to about this side, unless a backbone or ``--image-size`` says otherwise.
 SIDE = 48
 MAX_EPOCHS = 200
 # Routing takes time for each child and class, so with many classes the positions are pooled to fewer.
 MAX_VOTES = 2**17
+#: For the user's own model, if it has a method ``reconstruct`` as `sabour_capsnet` does.
+WITH_DECODER = {"loss": "margin", "reconstruction": RECONSTRUCTION, "lr": 1e-3}
 
 
 def _between(low: float, value: float, high: float) -> float:
@@ -50,6 +52,11 @@ def adapted(recipe: Recipe, count: int, image_shape: tuple[int, ...], num_classe
         views = 1000
     else:
         views = 1100
-        settings |= {"stages": _stages(side, count), "pool": True, "muon": True, "lr": 6e-3}
+        settings |= {
+            "stages": _stages(side, count),
+            "pool": True,
+            "muon": recipe.optimizer != "nadam",
+            "lr": 6e-3,
+        }
     # The images seen grow as the root of their number: few images are seen often, and many a few times.
     return settings | {"epochs": int(_between(3, round(views / math.sqrt(count)), MAX_EPOCHS))}

@@ -26,7 +26,7 @@ class _Served(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         scores = self.model(images).scores
-        return scores, scores.softmax(1)
+        return scores, (scores * getattr(self.model, "logit_scale", 1)).softmax(1)
 
 
 def _probes(count: int, shape: tuple[int, ...]) -> Tensor:

@@ -16,6 +16,7 @@ from somcaps.datasets._own.types import TEST, VALIDATION
 from somcaps.training import inputs, run
 from somcaps.training.classifier import Classifier
 from somcaps.training.data import Source
+from somcaps.training.job import Callback, Job
 from somcaps.training.processes import on_all, pick_device, process_group, world
 from somcaps.training.recipe import CUSTOM, OWN, Recipe
 
@@ -35,6 +36,8 @@ def fit(
     overwrite: bool = False,
     device: str | torch.device | None = None,
     verbose: bool = True,
+    callback: Callback | None = None,
+    tensorboard: bool = False,
     **settings: Any,
 ) -> Classifier:
     """Train an image classifier, and return it on the CPU and in eval mode, with its ``metrics``.
@@ -54,7 +57,11 @@ def fit(
         overwrite: Replace the run in ``out``.
         device: By default CUDA if there is one, else the CPU.
         verbose: Print the progress and the result.
-        settings: The flags of `somcaps train`, such as ``backbone``, ``image_size``, ``epochs`` or ``flip``.
+        callback: Called after each epoch with its entry of the ``history`` and the model. If it returns True,
+            the run ends there. Of several processes, only the first calls it.
+        tensorboard: Log each epoch in ``out``.
+        settings: The flags of `somcaps train`, such as ``backbone``, ``epochs`` or ``keep_best``. The
+            router's are a dict, as in ``options={"thetas": (1, 0.2), "m": 2}``.
 
     Raises:
         DataError: If the images or labels cannot be used.
@@ -75,6 +82,10 @@ def fit(
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if out is not None and not os.fspath(out):
         raise ValueError("out must be a path, got an empty one")
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function of (entry, model), got {type(callback).__name__}")
+    if check_flag("tensorboard", tensorboard) and out is None:
+        raise ValueError("tensorboard needs an out, the folder to log in")
     if isinstance(classes, str):
         raise TypeError(f"classes must be a list of names, got {classes!r}")
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None} | {
@@ -93,7 +104,7 @@ def fit(
     with process_group():
         chosen = on_all(pick_device, None if device is None else str(device))[world()[0]]
         folder = None if out is None else Path(os.path.expanduser(out))
-        job = run.Job(source, folder, chosen, verbose=verbose, model=model)
+        job = Job(source, folder, chosen, verbose, model, tensorboard, callback)
         with torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
             return run.resume(lambda _: given, job) if resume else run.start(given, job, overwrite=overwrite)
 

@@ -14,7 +14,9 @@ from somcaps.training.error import TrainingError
 from somcaps.training.processes import is_leader, on_leader
 
 RUNS = Path("runs")
-CHECKPOINT, WEIGHTS, METRICS, CONFUSION = "checkpoint.pt", "weights.pt", "metrics.json", "confusion.png"
+CHECKPOINT, WEIGHTS, METRICS, BOARD = "checkpoint.pt", "weights.pt", "metrics.json", "tensorboard"
+PICTURES = ("curves.png", "confusion.png", "reconstructions.png", "dimensions.png")
+CURVES, CONFUSION, RECONSTRUCTIONS, DIMENSIONS = PICTURES
 LOCK = ".lock"
 
 
@@ -30,6 +32,14 @@ def write(path: Path, data: bytes) -> None:
         write_atomically(path, data)
     except OSError as error:
         raise _cannot_write(path, error) from error
+
+
+def remove(path: Path) -> None:
+    """Remove a file of an earlier run, if it is there."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise TrainingError(f"{path}: cannot replace it: {error.strerror}") from error
 
 
 def write_result(path: Path, suffix: str, make: Callable[[], bytes]) -> None:

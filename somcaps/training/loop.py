@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 
 from somcaps.datasets import Split
 from somcaps.datasets._own.rows import Rows
 from somcaps.training.augment import distort, reframe
 from somcaps.training.error import TrainingError
-from somcaps.training.processes import layout, send, world
+from somcaps.training.objective import Objective, run_model
+from somcaps.training.optimizer import learning_rate
+from somcaps.training.processes import send, world
 from somcaps.training.recipe import CUSTOM, Recipe
-from somcaps.training.task import Part, Task, batches, in_memory
+from somcaps.training.task import Part, Task, batch_rows, batches, in_memory
 
-WARM_UP = 0.15
 # Warping blurs. A net that has seen no sharp image makes several times the errors on them.
 UNWARPED = 0.3
 
@@ -49,26 +50,6 @@ def as_input(rows: Tensor | Rows, device: torch.device) -> Tensor:
     return batch / 255 if batch.dtype == torch.uint8 else batch.float()
 
 
-def _logits(model: nn.Module, images: Tensor, precision: str) -> Tensor:
-    with torch.autocast(images.device.type, torch.bfloat16, enabled=precision == "bfloat16"):
-        return model(images.contiguous(memory_format=layout(images.device))).scores.float()
-
-
-def summed_loss(logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None = None) -> Tensor:
-    """Return the cross-entropy of labels ``(B, k)``, averaged over k and added up over the batch.
-
-    Each label competes with the absent classes only. One softmax over both digits of a pair would ask for
-    their logits to be equal, which favours heads whose scores saturate. ``weights`` has one for each class.
-    """
-    own = F.one_hot(labels, logits.shape[1]).bool()
-    others = own.any(1, keepdim=True) & ~own
-    log_p = logits.unsqueeze(1).masked_fill(others, -math.inf).log_softmax(2).masked_fill(others, 0.0)
-    target = (1 - smoothing) * own + smoothing / (logits.shape[1] - labels.shape[1] + 1)
-    if weights is not None:
-        target = target * weights[labels].unsqueeze(2)
-    return -(target * log_p).sum() / labels.shape[1]
-
-
 def _augmented(images: Tensor, recipe: Recipe) -> Tensor:
     names = ("shift", "warp", "flip", "erase", "seamless")
     options: dict[str, Any] = {name: getattr(recipe, name) for name in names}
@@ -92,13 +73,15 @@ def train_epoch(
 ) -> Iterator[float]:
     """Train for epoch number ``epoch``, counted from 0, and yield each step's loss.
 
-    In a process group, every rank takes its share of each batch.
+    In a process group, ``model`` is an `Objective` inside DistributedDataParallel, and every rank takes its
+    share of each batch.
     """
+    objective = model if isinstance(model, Objective | DistributedDataParallel) else Objective(model, recipe)
     device = device_of(model)
     rank, ranks = world()
     steps = steps_per_epoch(task, recipe)
     reseed(recipe.seed, 1, epoch)
-    data = task.epoch()
+    data = task.epoch().on(device)
     reseed(recipe.seed, 2, epoch, rank)
     weights = send(task.class_weights(), device) if recipe.balance else None
     model.train()
@@ -106,24 +89,21 @@ def train_epoch(
     norms = [module for module in model.modules() if isinstance(module, kinds) and recipe.model != CUSTOM]
     unread: list[Tensor] = []
     for step in range(steps):
-        done = (epoch * steps + step + 0.5) / (recipe.epochs * steps)
         for norm in norms:
             # Forget the starting statistics at once, or they spoil the scores of a run of a few steps.
             norm.momentum = max(0.1, 2 / (epoch * steps + step + 2))
+        rate = learning_rate(recipe, epoch * steps + step, recipe.epochs * steps)
         for group in optimizer.param_groups:
-            group["lr"] = (
-                recipe.lr * min(done / WARM_UP, (1 - done) / (1 - WARM_UP)) * group.get("lr_share", 1)
-            )
+            group["lr"] = rate * group.get("lr_share", 1)
 
         batch = slice(step * recipe.batch_size, (step + 1) * recipe.batch_size)
         labels = data.labels[batch]
         share = len(labels) / ranks
-        stored, labels = in_memory(data.images[batch][rank::ranks]), send(labels[rank::ranks], device)
+        stored, labels = in_memory(data.images[batch][rank::ranks]), labels[rank::ranks]
         images = as_input(stored, device)
         if stored.dtype == torch.uint8:  # features cannot be distorted
             images = _augmented(images, recipe)
-        logits = _logits(model, images, recipe.precision)
-        loss = summed_loss(logits, labels, recipe.label_smoothing, weights) / share
+        loss = objective(images, labels, weights)[0] / share
         optimizer.zero_grad()
         loss.backward()
 
@@ -138,14 +118,33 @@ def train_epoch(
 def score(model: nn.Module, images: Tensor | Rows, precision: str = "float32") -> Iterator[Tensor]:
     """Yield the logits of the images, a batch at a time."""
     for batch in batches(images):
-        logits = _logits(model, as_input(batch, device_of(model)), precision)
-        if not logits.isfinite().all():
+        scores = run_model(model, as_input(batch, device_of(model)), precision).scores.float()
+        if not scores.isfinite().all():
             raise TrainingError("the model's scores are not finite; try a lower --lr")
-        yield logits
+        yield scores * getattr(model, "logit_scale", 1)
+
+
+def _hits(scores: Tensor, labels: Tensor) -> Tensor:
+    """Return how many of the labels ``(B, k)`` are among their image's k highest scores."""
+    return (scores.topk(labels.shape[1]).indices[:, :, None] == labels[:, None]).sum()
 
 
 def accuracy(model: nn.Module, split: Split | Part, recipe: Recipe) -> float:
     """Return the fraction of the labels ``(N, k)`` that are among their image's k highest scores."""
-    found = score(model.eval(), split.images, recipe.precision)
-    guesses = torch.cat([logits.topk(split.labels.shape[1]).indices.cpu() for logits in found])
-    return int((guesses[:, :, None] == split.labels[:, None]).sum()) / split.labels.numel()
+    scores = torch.cat(list(score(model.eval(), split.images, recipe.precision)))
+    return int(_hits(scores, split.labels.to(scores.device))) / split.labels.numel()
+
+
+@torch.no_grad()
+def validate(objective: Objective, task: Task) -> dict[str, float]:
+    """Return the loss that training minimises, and the accuracy, on the held-out images in eval mode."""
+    device, split, losses, hits = device_of(objective.eval()), task.held_out, [], []
+    weights = send(task.class_weights(), device) if objective.recipe.balance else None
+    labels = send(split.labels, device)
+    for batch, truth in zip(batches(split.images), labels.split(batch_rows(split.images.shape)), strict=True):
+        loss, scores = objective(as_input(batch, device), truth, weights)
+        losses.append(loss)
+        hits.append(_hits(scores, truth))
+    if not math.isfinite(mean := float(torch.stack(losses).sum()) / len(labels)):
+        raise TrainingError(f"the validation loss is {mean}; try a lower --lr")
+    return {"validation_loss": mean, "validation_accuracy": int(torch.stack(hits).sum()) / labels.numel()}

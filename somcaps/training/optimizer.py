@@ -1,4 +1,4 @@
-"""AdamW, with Muon for the convolutions if the recipe asks for it."""
+"""The optimisers, and the schedules of their learning rate."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from somcaps.training.recipe import Recipe
+
+WARM_UP = 0.15
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -54,7 +56,33 @@ class MuonAdamW(torch.optim.AdamW):
         }
 
 
-def make_optimizer(model: nn.Module, recipe: Recipe) -> MuonAdamW:
+class NAdam(torch.optim.NAdam):
+    """NAdam, with the `state_shapes` of `MuonAdamW`."""
+
+    def state_shapes(self) -> dict[int, dict[str, tuple[int, ...]]]:
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        return {
+            index: {"step": (), "mu_product": (), "exp_avg": weight.shape, "exp_avg_sq": weight.shape}
+            for index, weight in enumerate(weights)
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for state in self.state.values():  # loading moves it to the device, where each step would wait for it
+            state["mu_product"] = state["mu_product"].cpu()
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """Return the rate for a step, counted from 0, of a run of so many ``steps``."""
+    if recipe.schedule == "constant":
+        return recipe.lr
+    if recipe.schedule == "exponential":  # as in the code of Sabour et al.
+        return recipe.lr * 0.96 ** (step / 2000)
+    done = (step + 0.5) / steps
+    return recipe.lr * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe) -> MuonAdamW | NAdam:
     """Return the optimiser. It decays the matrices, and leaves scales and biases alone."""
     slow = list(model.get_submodule("backbone").parameters()) if recipe.fine_tune else []
     taken = {id(p) for p in slow} | {id(p) for p in model.parameters() if not p.requires_grad}
@@ -68,4 +96,7 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> MuonAdamW:
         {"params": kernels, "muon": getattr(torch, recipe.precision)},
         {"params": slow, "weight_decay": 0.0, "lr_share": recipe.backbone_lr_share},
     ]
-    return MuonAdamW(groups, recipe.lr, betas=(0.9, 0.99), weight_decay=recipe.weight_decay, foreach=True)
+    common: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, "foreach": True}
+    if recipe.optimizer == "nadam":  # with Keras's epsilon
+        return NAdam(groups, eps=1e-7, decoupled_weight_decay=True, **common)
+    return MuonAdamW(groups, betas=(0.9, 0.999 if recipe.optimizer == "adam" else 0.99), **common)

@@ -63,8 +63,15 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a CPU tensor to the device. CUDA first finishes all its work, unless the memory is pinned."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    """Return the tensor on the device. CUDA finishes its work before a copy, unless the memory is pinned."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def room_for_data(device: torch.device) -> int:
+    """Return how many bytes of images may stay on an accelerator. Shuffling them takes as much again."""
+    return torch.cuda.mem_get_info(device)[0] // 5 if device.type == "cuda" else 1 << 30
 
 
 def layout(device: torch.device) -> torch.memory_format:

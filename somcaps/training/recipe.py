@@ -1,7 +1,8 @@
 """Everything that decides the result of a run."""
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,15 +10,31 @@ from torch.nn import functional as F
 
 from somcaps import CapsuleLayer, PrimaryCaps, ScoreScale, TiedVotes
 from somcaps._checks import check_choice, check_flag, check_int, check_number
-from somcaps.models import ROUTERS, CapsNet, conv_backbone, conv_capsnet, thesis_net
+from somcaps.models import ROUTERS, CapsNet, conv_backbone, conv_capsnet, sabour_capsnet, thesis_net
+from somcaps.training import options
 from somcaps.training.photo_net import photo_net
 
-DATASETS = ("mnist", "fashion-mnist", "multimnist", "cifar10", "smallnorb")
+#: The published data sets, and the number of classes in each.
+DATASETS = {"mnist": 10, "fashion-mnist": 10, "multimnist": 10, "cifar10": 10, "smallnorb": 5}
 MODELS = ("conv", "thesis", "photo")
 PRECISIONS = ("float32", "bfloat16")
 #: The ``dataset`` of a run on the user's own images, and the ``model`` of one that trains the user's own.
 OWN, CUSTOM = "own", "custom"
 MIN_SIDE, MAX_SIDE = 8, 2048
+#: The share of the user's own images that is held out, unless they have a validation split.
+VALIDATION_SHARE = 0.2
+#: The reconstruction's weight in the code of Sabour et al. is 0.0005, beside a twentieth of our margin loss.
+RECONSTRUCTION = 0.01
+
+_CHOICES: dict[str, Collection[str]] = {
+    "dataset": (*DATASETS, OWN),
+    "model": (*MODELS, "sabour", CUSTOM),
+    "routing": ROUTERS,
+    "precision": PRECISIONS,
+    "loss": ("cross-entropy", "margin"),
+    "optimizer": ("adamw", "adam", "nadam"),
+    "schedule": ("triangle", "constant", "exponential"),
+}
 
 
 class Coarse(nn.Module):
@@ -38,23 +55,35 @@ class Recipe:
 
     dataset: str = "mnist"
     validation: bool = False
+    validation_share: float | None = None
     limit: int | None = None
     seed: int = 0
-    # The model; see `conv_capsnet`.
+    # The model; see `conv_capsnet` and `options`. `glorot` starts the weights as the thesis's code does.
     model: str = "conv"
     routing: str = "som"
     stages: tuple[tuple[int, ...], ...] = ((24, 24), (48, 48))
     pool: bool = False
     num_types: int = 6
     dim: int = 16
-    # See `make_optimizer`. The learning rate rises linearly to `lr`, then falls linearly to zero.
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+    score_scale: bool = True
+    glorot: bool = False
+    # See `Objective`.
+    loss: str = "cross-entropy"
+    label_smoothing: float = 0.1
+    reconstruction: float = 0.0
+    # See `make_optimizer` and `learning_rate`.
     epochs: int = 5
     batch_size: int = 128
     lr: float = 6e-3
     weight_decay: float = 0.05
-    label_smoothing: float = 0.1
     precision: str = "float32"
+    optimizer: str = "adamw"
     muon: bool = False
+    schedule: str = "triangle"
+    # Keep the epoch of lowest validation loss, and stop when `patience` more have not beaten it.
+    keep_best: bool = False
+    patience: int | None = None
     # See `distort`.
     shift: int = 0
     warp: float = 0.0
@@ -69,7 +98,6 @@ class Recipe:
     # For the user's own images. A fine-tuned backbone learns at `backbone_lr_share` of `lr`.
     image_size: int | None = None
     grid: int = 8
-    validation_share: float = 0.2
     label_column: str | None = None
     skip_unreadable: bool = False
     backbone: str | None = None
@@ -77,13 +105,20 @@ class Recipe:
     backbone_lr_share: float = 0.005
 
     def __post_init__(self) -> None:
-        choices = {
-            "dataset": (*DATASETS, OWN),
-            "model": (*MODELS, CUSTOM),
-            "routing": ROUTERS,
-            "precision": PRECISIONS,
-        }
-        for name, allowed in choices.items():
+        if self.validation_share is None:
+            self._set("validation_share", VALIDATION_SHARE if self.dataset == OWN else 0.0)
+        self._check_values()
+        self._set("options", options.checked(self.routing, self.options, DATASETS.get(self.dataset)))
+        self._check_combinations()
+        for name, value in vars(self).items():  # a checkpoint cannot hold numpy's numbers
+            if hasattr(value, "item"):
+                self._set(name, value.item())
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_values(self) -> None:
+        for name, allowed in _CHOICES.items():
             check_choice(name, getattr(self, name), allowed)
         for name, minimum in {
             "seed": 0,
@@ -94,9 +129,19 @@ class Recipe:
             "grid": 1,
         }.items():
             check_int(name, getattr(self, name), minimum)
-        for name in ("weight_decay", "label_smoothing", "warp", "light", "backbone_lr_share"):
+        for name, minimum in {"limit": 2, "patience": 1}.items():
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), minimum)
+        for name in (
+            "weight_decay",
+            "label_smoothing",
+            "reconstruction",
+            "warp",
+            "light",
+            "backbone_lr_share",
+        ):
             check_number(name, getattr(self, name), 0)
-        for flag in (field.name for field in fields(self) if field.type is bool):
+        for flag in (each.name for each in fields(self) if each.type is bool):
             check_flag(flag, getattr(self, flag))
         for name in ("zoom", "validation_share"):
             if check_number(name, getattr(self, name), 0) >= 1:
@@ -106,90 +151,89 @@ class Recipe:
                 raise ValueError(f"{name} must be a name, got {value!r}")
         if self.image_size is not None and check_int("image_size", self.image_size, MIN_SIDE) > MAX_SIDE:
             raise ValueError(f"image_size must be at most {MAX_SIDE}, got {self.image_size}")
-        if self.fine_tune and self.backbone is None:
-            raise ValueError("fine_tune needs a backbone")
-        if self.backbone is not None and self.model == CUSTOM:
-            raise ValueError("backbone cannot go with a model of your own")
         # Near the top of float32, AdamW raises its own error before any loss can show the divergence.
         if check_number("lr", self.lr, 0, strict=True) > 1e6:
             raise ValueError(f"lr must be at most 1e+06, got {self.lr}")
-        if self.limit is not None:
-            check_int("limit", self.limit, 2)
-        for name, value in vars(self).items():  # a checkpoint cannot hold numpy's numbers
-            if hasattr(value, "item"):
-                object.__setattr__(self, name, value.item())
+
+    def _check_combinations(self) -> None:
+        if self.fine_tune and self.backbone is None:
+            raise ValueError("fine_tune needs a backbone")
+        for name in ("backbone", "options", "glorot") if self.model == CUSTOM else ():
+            if getattr(self, name):
+                raise ValueError(f"{name} cannot go with a model of your own")
+        if self.reconstruction and self.model not in ("sabour", CUSTOM):
+            raise ValueError("reconstruction needs a model with a decoder")
+        if self.model == "sabour" and self.routing == "som":
+            raise ValueError("routing must give each image its own capsules for the decoder, got 'som'")
+        if self.muon and self.optimizer == "nadam":
+            raise ValueError("muon cannot go with the optimizer 'nadam'")
+        if self.watches and self.dataset != OWN and not (self.validation or self.validation_share):
+            raise ValueError(f"{self.watches} needs a validation split; add --validation-share 0.1")
+
+    @property
+    def watches(self) -> str | None:
+        """The name of a setting that acts on the validation loss, if one does."""
+        return "keep_best" if self.keep_best else "patience" if self.patience else None
 
     @property
     def borrows_weights(self) -> bool:
         """Whether part of the model was not built by somcaps, and may hold weights that it never uses."""
         return self.backbone is not None or self.model == CUSTOM
 
+    def described(self) -> dict[str, Any]:
+        """Return the settings, with None for those that say nothing of the net that is trained."""
+        sizes = {"stages", "pool", "num_types", "dim"}
+        unused = {
+            "conv": {"model", "stages", "pool"} if self.backbone else set(),
+            "photo": {"pool"},
+            "thesis": sizes,
+            "sabour": {*sizes, "score_scale"},
+            CUSTOM: {*sizes, "routing", "options", "score_scale", "glorot", "grid"},
+        }[self.model]
+        unused |= set() if self.dataset == OWN else {"grid"}
+        unused |= {"label_smoothing"} if self.loss == "margin" else set()
+        return asdict(self) | dict.fromkeys(unused)
+
     def build(
         self, image_shape: tuple[int, ...], num_classes: int, base: tuple[nn.Module, int] | None = None
     ) -> CapsNet:
         """Return the untrained model, on the ``base`` of a backbone and its width if there is one."""
+        net = self._net(image_shape, num_classes, base)
+        if self.options:
+            options.apply(net, self.routing, self.options)
+        if not self.score_scale:
+            net.scale = nn.Identity()
+        if self.glorot:
+            _start_as_the_thesis(net.primary if base else net, net.head.votes.weight)  # type: ignore[union-attr,arg-type]
+        return net
+
+    def _net(self, shape: tuple[int, ...], classes: int, base: tuple[nn.Module, int] | None) -> CapsNet:
         if self.dataset == OWN:
             # The votes are tied across positions, so that the head does not grow with the images.
             backbone, width = base or (
-                conv_backbone(image_shape[0], self.stages, pool=self.pool),
+                conv_backbone(shape[0], self.stages, pool=self.pool),
                 self.stages[-1][-1],
             )
             backbone.coarse = Coarse(self.grid)  # a Sequential runs it last
-            votes = TiedVotes(8, num_classes, self.dim, num_types=self.num_types)
-            head = CapsuleLayer(votes, ROUTERS[self.routing](num_classes, self.dim))
+            votes = TiedVotes(8, classes, self.dim, num_types=self.num_types)
+            head = CapsuleLayer(votes, ROUTERS[self.routing](classes, self.dim))
             primary = PrimaryCaps(width, self.num_types, 8, kernel_size=1)
-            return CapsNet(backbone, primary, head, ScoreScale(), image_shape=image_shape)
+            return CapsNet(backbone, primary, head, ScoreScale(), image_shape=shape)
         if self.model == "thesis":
-            return thesis_net(image_shape, num_classes, routing=self.routing)
-        size: dict[str, Any] = {
-            name: getattr(self, name) for name in ("routing", "stages", "num_types", "dim")
-        }
+            return thesis_net(shape, classes, routing=self.routing)
+        if self.model == "sabour":
+            return sabour_capsnet(shape, classes, routing=self.routing)
+        size = {name: getattr(self, name) for name in ("routing", "stages", "num_types", "dim")}
         if self.model == "photo":
-            return photo_net(image_shape, num_classes, **size)
-        return conv_capsnet(image_shape, num_classes, pool=self.pool, **size)
+            return photo_net(shape, classes, **size)
+        return conv_capsnet(shape, classes, pool=self.pool, **size)
 
 
-_BEST: dict[str, Any] = {
-    "stages": ((32, 48), (96, 96)),
-    "pool": True,
-    "num_types": 8,
-    "muon": True,
-    "lr": 1e-2,
-}
-_TOYS: dict[str, Any] = {"stages": ((32,), (48, 48), (64, 64)), "zoom": 0.25, "light": 0.3}
-_PAIRS: dict[str, Any] = {"routing": "per-sample-som", "label_smoothing": 0.0}
-
-#: Settings by recipe name and data set. "best" also asks for bfloat16 where the device is fast at it.
-RECIPES: dict[str, dict[str, dict[str, Any]]] = {
-    "quick": {
-        "mnist": {"muon": True, "shift": 1, "warp": 0.5},
-        "fashion-mnist": {"muon": True, "flip": True},
-        "multimnist": _PAIRS | {"muon": True, "epochs": 3},
-        "cifar10": {"muon": True, "shift": 2, "flip": True},
-        "smallnorb": _TOYS | {"muon": True},
-    },
-    "best": {
-        "mnist": _BEST | {"stages": ((32, 32), (64, 64)), "epochs": 25, "shift": 2, "warp": 0.6, "erase": 8},
-        "fashion-mnist": _BEST | {"epochs": 12, "shift": 1, "flip": True, "erase": 8},
-        "multimnist": _BEST | _PAIRS | {"stages": ((32, 32), (64, 64, 64)), "num_types": 6, "epochs": 11},
-        "cifar10": _BEST | {"epochs": 20, "shift": 3, "flip": True, "erase": 8},
-        "smallnorb": _BEST | _TOYS | {"epochs": 20},
-    },
-}
-
-_PHOTOS: dict[str, Any] = {
-    "model": "photo",
-    "stages": ((48, 48), (128, 128, 128), (192, 192)),
-    "num_types": 12,
-    "epochs": 28,
-    "batch_size": 256,
-    "weight_decay": 0.1,
-    "erase": 10,
-    "seamless": True,
-}
-
-
-def named_settings(name: str, dataset: str, model: str | None) -> dict[str, Any]:
-    """Return a recipe's settings for the ``model`` that was asked for, or for its own choice of one."""
-    own_net = (name, dataset) == ("best", "cifar10") and model in (None, "photo")
-    return RECIPES[name][dataset] | (_PHOTOS if own_net else {})
+def _start_as_the_thesis(net: nn.Module, matrices: Tensor) -> None:
+    """Draw convolutions as Keras does, and vote matrices ``(J, D, I, Di)`` with variance 2 / (I Di)."""
+    for module in net.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.xavier_uniform_(module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+    nn.init.normal_(matrices, std=math.sqrt(2 / math.prod(matrices.shape[2:])))

@@ -2,67 +2,34 @@
 
 import json
 import os
-import time
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import somcaps
-from somcaps import SOMRouting
-from somcaps.datasets import SampleWarning
+from somcaps.datasets import SampleWarning, Split
 from somcaps.datasets._own.discovery import discover
+from somcaps.datasets._own.types import VALIDATION
 from somcaps.models import CapsNet
-from somcaps.training import backbone, checkpoint, folders, nets
-from somcaps.training.checkpoint import Run
+from somcaps.training import backbone, board, checkpoint, epochs, folders, nets, options
 from somcaps.training.classifier import Classifier
 from somcaps.training.data import Data, Source, absolute, load
-from somcaps.training.defaults import adapted
+from somcaps.training.defaults import WITH_DECODER, adapted
 from somcaps.training.error import TrainingError
 from somcaps.training.evaluation import tally
 from somcaps.training.features import with_features
-from somcaps.training.folders import CHECKPOINT, CONFUSION, METRICS, WEIGHTS
-from somcaps.training.loop import reseed, score, steps_per_epoch, train_epoch
-from somcaps.training.optimizer import make_optimizer
-from somcaps.training.processes import (
-    fast_at_bfloat16,
-    is_leader,
-    layout,
-    on_all,
-    on_each,
-    on_leader,
-    say,
-    world,
-)
+from somcaps.training.folders import BOARD, CHECKPOINT, METRICS, PICTURES, WEIGHTS
+from somcaps.training.job import Job
+from somcaps.training.loop import reseed, score
+from somcaps.training.processes import fast_at_bfloat16, is_leader, on_all, on_each, on_leader, world
 from somcaps.training.recipe import OWN, Recipe
-from somcaps.training.task import Task
-
-# The checkpoint of a large model can take longer to write than an epoch takes, so it is written less often.
-LARGE_PARAMETERS, LARGE_SAVE_SECONDS = 5_000_000, 30
-
-
-@dataclass(frozen=True)
-class Job:
-    """What a run needs besides its recipe: its data, its folder if any, and the user's own model if any."""
-
-    source: Source
-    out: Path | None
-    device: torch.device
-    verbose: bool = True
-    model: nn.Module | None = None
-
-    @property
-    def shows_progress(self) -> bool:
-        return self.verbose and is_leader()
-
-    def say(self, message: str) -> None:
-        if self.verbose:
-            say(message)
+from somcaps.training.state import Run
+from somcaps.training.task import Part
 
 
 def _load(
@@ -95,16 +62,16 @@ def _begin(run: Run, out: Path, overwrite: bool) -> None:
     if not overwrite:
         _check_free(out)  # again, since a somcaps that takes no lock may have started while the data loaded
     checkpoint.save_run(run, out)
-    for path in (out / METRICS, out / WEIGHTS, out / CONFUSION):
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            raise TrainingError(f"{path}: cannot replace it: {error.strerror}") from error
+    for name in (METRICS, WEIGHTS, *PICTURES):
+        folders.remove(out / name)
+    board.clear(out)
 
 
 def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
     """Train a new run. For the user's own images, what ``settings`` leave open is adapted to them."""
     recipe = Recipe(**settings)
+    if job.tensorboard:
+        on_leader(board.check_installed)
     with folders.locked(job.out):
         if job.out and not overwrite:
             on_leader(_check_free, job.out)
@@ -120,13 +87,14 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
             chosen = adapted(recipe, len(data.task.train.labels), data.image_shape, len(data.classes))
             if chosen.get("muon") and all(on_all(fast_at_bfloat16, job.device)):
                 chosen["precision"] = "bfloat16"
+            chosen |= WITH_DECODER if hasattr(job.model, "reconstruct") else {}
             recipe = Recipe(**chosen | settings)
         reseed(recipe.seed, 0)
         try:
             model = nets.new(recipe, data.image_shape, data.classes, base, job.model)
         except nets.DoesNotFit as error:
             raise TrainingError(f"{data.source}: {error}") from error
-        run = Run(recipe, absolute(job.source), *fingerprints, model, {}, [], 0.0)
+        run = Run(recipe, absolute(job.source), *fingerprints, model)
         if job.out:
             on_leader(_begin, run, job.out, overwrite)
         return _finish(run, data, job)
@@ -139,7 +107,10 @@ def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier
     on_leader(checkpoint.find, out)
     with folders.locked(out):
         run = checkpoint.load_run(out, job.model)
-        _check_same(settings(run.recipe), run.recipe, out)
+        run.recipe = _continued(run, settings(run.recipe), out)
+        if job.tensorboard or on_leader(lambda: any((out / BOARD).glob(board.FILES))):
+            on_leader(board.check_installed)
+            job = replace(job, tensorboard=True)
         try:
             checkpoint.check_optimizer(run.optimizer_state, run.model, run.recipe, stepped=bool(run.losses))
         except ValueError as error:
@@ -165,14 +136,26 @@ def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier
         return _finish(run, data, job)
 
 
-def _check_same(settings: dict[str, Any], recipe: Recipe, out: Path) -> None:
-    """Refuse settings that contradict those of a stored run."""
+def _continued(run: Run, settings: dict[str, Any], out: Path) -> Recipe:
+    """Return the run's recipe, unless the settings contradict it."""
+    recipe = run.recipe
+    # Only the triangle's rates depend on the number of epochs.
+    if recipe.schedule != "triangle" and settings.get("epochs", 0) >= max(1, len(run.history)):
+        recipe = replace(recipe, epochs=settings["epochs"])
+    if "options" in settings:  # those that are not repeated stay as they were
+        stored = options.defaults(recipe.routing) | recipe.options
+        try:
+            given = options.checked(recipe.routing, settings["options"])
+        except (TypeError, ValueError) as error:
+            raise TrainingError(f"{out / CHECKPOINT}: {error}") from error
+        settings = settings | {"options": recipe.options if stored == stored | given else given}
     for name, value in settings.items():
         if value != getattr(recipe, name):
             raise TrainingError(
                 f"{out / CHECKPOINT}: was started with {name}={getattr(recipe, name)!r}, "
                 f"and cannot be resumed with {value!r}; leave the flag out, or start a new run"
             )
+    return recipe
 
 
 def _backends(model: nn.Module, batch: Tensor, job: Job) -> dict[str, list[str]]:
@@ -200,16 +183,25 @@ def _finish(run: Run, data: Data, job: Job) -> Classifier:
     )
     model: nn.Module = run.model.to(job.device)
     blank = torch.zeros(1, *data.image_shape, device=job.device)
+    scored = {split: (model, part) for split, part in data.scored.items()}
     if isinstance(model, CapsNet) and recipe.backbone is not None and not recipe.fine_tune:
-        if len(run.losses) < recipe.epochs:
-            task = with_features(task, model.backbone, flip=recipe.flip, progress=job.shows_progress)
-        blank, model = model.backbone(blank), CapsNet(nn.Identity(), model.primary, model.head, model.scale)
+        base, model = model.backbone, CapsNet(nn.Identity(), model.primary, model.head, model.scale)
+        blank = base(blank)
+        if not run.finished:
+            task = with_features(task, base, flip=recipe.flip, progress=job.shows_progress)
+            scored[next(iter(scored))] = model, task.held_out
     # The choice of a back end depends on the size of a process's batch.
     share = max(2, min(recipe.batch_size, len(task.train.labels)) // world()[1])
     backends = _backends(model.train(), blank.repeat(share, 1, 1, 1), job)
-    _train(run, model, task, job)
+    if not run.finished:
+        epochs.train(run, model, task, job, validates=VALIDATION in scored)
+    if len(run.history) < recipe.epochs:
+        job.say(f"Stopped after epoch {len(run.history)} of {recipe.epochs}.")
+    if run.kept_epoch:
+        job.say(f"Kept epoch {run.kept_epoch}, which had the lowest validation loss.")
+    run.take_best()
 
-    metrics = on_leader(_scores, run, data) | {
+    metrics = on_leader(_scores, recipe, scored, data.classes) | {
         "train_samples": len(data.task.train.labels),
         "classes": list(data.classes),
         "image_shape": list(data.image_shape),
@@ -219,13 +211,15 @@ def _finish(run: Run, data: Data, job: Job) -> Classifier:
         "skipped": data.skipped,
         "parameters": parameters,
         "train_losses": run.losses,
+        "history": run.history,
+        "kept_epoch": run.kept_epoch or len(run.history),
         "train_seconds": round(run.seconds, 1),
         "device": str(job.device),
         "backends": sorted({name for names in backends.values() for name in names}),
         "layer_backends": backends,
         "processes": world()[1],
         "threads": torch.get_num_threads(),
-        "recipe": asdict(recipe),
+        "recipe": recipe.described(),
         "versions": {"somcaps": somcaps.__version__, "torch": str(torch.__version__)},
     }
     if job.out:
@@ -237,12 +231,14 @@ def _finish(run: Run, data: Data, job: Job) -> Classifier:
     return run.model.cpu().eval()
 
 
-def _scores(run: Run, data: Data) -> dict[str, Any]:
+def _scores(
+    recipe: Recipe, scored: dict[str, tuple[nn.Module, Split | Part]], classes: tuple[str, ...]
+) -> dict[str, Any]:
     # The user's model will predict in float32, so it is scored that way.
-    precision = "float32" if run.recipe.dataset == OWN else run.recipe.precision
+    precision = "float32" if recipe.dataset == OWN else recipe.precision
     metrics: dict[str, Any] = {}
-    for split, (images, labels) in data.scored.items():
-        found = tally(score(run.model.eval(), images, precision), labels, data.classes)
+    for split, (model, (images, labels)) in scored.items():
+        found = tally(score(model.eval(), images, precision), labels, classes)
         metrics |= {f"{split}_accuracy": found.accuracy, f"{split}_samples": found.samples}
         metrics[f"{split}_balanced_accuracy"] = found.balanced_accuracy
         if labels.shape[1] > 1:
@@ -256,45 +252,3 @@ def _summary(split: str, metrics: dict[str, Any]) -> str:
         figure += f" by digit and {metrics[f'{split}_image_accuracy']:.2%} by image"
     caveat = " from the bundled sample, not the full MNIST" if metrics["data_is_sample"] else ""
     return f"{split.capitalize()} accuracy {figure} on {metrics[f'{split}_samples']:,} images{caveat}."
-
-
-def _train(run: Run, model: nn.Module, task: Task, job: Job) -> None:
-    recipe = run.recipe
-    if len(run.losses) == recipe.epochs:
-        return
-    if isinstance(model, CapsNet):
-        for part in (model.primary,) if recipe.backbone else (model.backbone, model.primary):
-            part.to(memory_format=layout(job.device))  # type: ignore[call-overload]
-    optimizer = make_optimizer(model, recipe)
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": run.optimizer_state})
-    maps = [module for module in model.modules() if isinstance(module, SOMRouting) and not module.sync]
-    if world()[1] > 1:
-        for module in maps:
-            module.sync = True
-        # A pretrained model has parts, such as a pooler, that its features do not pass through.
-        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=recipe.borrows_weights)
-
-    steps, done = steps_per_epoch(task, recipe), len(run.losses)
-    large = sum(p.numel() for p in run.model.parameters()) > LARGE_PARAMETERS
-    saved = time.monotonic()
-    total = recipe.epochs * steps
-    with tqdm(
-        total=total, initial=done * steps, unit="step", mininterval=0.5, disable=not job.shows_progress
-    ) as bar:
-        for epoch in range(done, recipe.epochs):
-            bar.set_description(f"epoch {epoch + 1}/{recipe.epochs}", refresh=False)
-            began, summed = time.perf_counter(), 0.0
-            for step, loss in enumerate(train_epoch(model, optimizer, task, recipe, epoch), 1):
-                summed += loss
-                bar.set_postfix_str(f"loss {summed / step:.3f}", refresh=False)
-                bar.update()
-            run.losses.append(summed / steps)
-            run.seconds += time.perf_counter() - began
-            run.optimizer_state = optimizer.state_dict()["state"]
-            # The leader's clock decides for all.
-            waits = large and on_leader(float, time.monotonic() - saved) < LARGE_SAVE_SECONDS
-            if job.out and (not waits or epoch + 1 == recipe.epochs):
-                on_leader(checkpoint.save_run, run, job.out)
-                saved = time.monotonic()
-    for module in maps:
-        module.sync = False

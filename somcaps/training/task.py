@@ -1,7 +1,7 @@
 """What a recipe trains on, and what it is scored on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from somcaps.datasets import DataError, Dataset, Split, overlay_pairs
 from somcaps.datasets._own.rows import Rows
+from somcaps.training.processes import room_for_data
 from somcaps.training.recipe import Recipe
 
 # MultiMNIST is scored on this many pairs for each held-out digit, always the same ones.
@@ -21,6 +22,19 @@ class Part(NamedTuple):
 
     images: Tensor | Rows
     labels: Tensor
+
+    def on(self, device: torch.device) -> "Part":
+        """Return the labels on an accelerator, and the images too if they fit there."""
+        if device.type == "cpu":
+            return self
+        images, first = self.images, in_memory(self.images[:1])
+        if first.is_cpu and len(images) * first.nbytes <= room_for_data(device):
+            images = torch.empty(images.shape, dtype=first.dtype, device=device)
+            # In pieces, since the device may have more memory than the host.
+            rows = max(1, 2**26 // first.nbytes)
+            for place, piece in zip(images.split(rows), self.images.split(rows), strict=True):
+                place.copy_(in_memory(piece))
+        return Part(images, self.labels.to(device))
 
 
 def in_memory(images: Tensor | Rows) -> Tensor:
@@ -46,10 +60,20 @@ class Task:
     held_out: Split | Part
     num_classes: int
 
+    @property
+    def has_pairs(self) -> bool:
+        return self.held_out.labels.shape[1] == 2
+
+    def on(self, device: torch.device) -> "Task":
+        """Return the task with its training images on the device. Pairs are made on the host, each epoch."""
+        if self.has_pairs:
+            return self
+        return replace(self, train=Part(Part(*self.train).on(device).images, self.train.labels))
+
     def epoch(self) -> Part:
-        """Return one epoch of training data, in an order drawn from the global generator."""
+        """Return one epoch of training data, in an order drawn from the global CPU generator."""
         images, labels = self.train
-        if self.held_out.labels.shape[1] == 2:
+        if self.has_pairs:
             return Part(*overlay_pairs(Split(in_memory(images), labels), len(labels))[:2])
         order = torch.randperm(len(labels))
         return Part(images[order], labels[order, None])
@@ -72,26 +96,36 @@ def _take(split: Split, part: slice) -> Split:
     return Split(split.images[part], split.labels[part])
 
 
+def _check_pairs(dataset: Dataset, name: str, split: Split) -> None:
+    if len(split.labels.unique()) < 2:
+        raise DataError(
+            f"{dataset.source}: multimnist pairs digits of different classes, "
+            f"but every {name} digit in use is a {int(split.labels[0])}"
+        )
+
+
+def for_scoring(dataset: Dataset, split: Split, recipe: Recipe) -> Split:
+    """Return a split of the data set as the recipe scores it, with labels ``(N, objects in an image)``."""
+    split = _take(split, slice(recipe.limit))
+    if recipe.dataset != "multimnist":
+        return Split(
+            (_shrunk(split) if recipe.dataset == "smallnorb" else split).images, split.labels[:, None]
+        )
+    _check_pairs(dataset, "held-out", split)
+    generator = torch.Generator().manual_seed(0)
+    return Split(*overlay_pairs(split, PAIRS_PER_DIGIT * len(split.labels), generator=generator)[:2])
+
+
 def make_task(dataset: Dataset, recipe: Recipe) -> Task:
-    """Hold out the test split or, for validation, the last sixth of the training split."""
-    train, held_out = dataset.train, dataset.test
-    if recipe.validation:
-        cut = len(train.labels) * 5 // 6
+    """Hold out the test split or, for validation, the last of the training split: by default a sixth."""
+    train, held_out, count = dataset.train, dataset.test, len(dataset.train.labels)
+    if (share := recipe.validation_share) or recipe.validation:
+        cut = count - max(1, round(share * count)) if share else count * 5 // 6
         train, held_out = _take(train, slice(cut)), _take(train, slice(cut, None))
-    train, held_out = _take(train, slice(recipe.limit)), _take(held_out, slice(recipe.limit))
+    train = _take(train, slice(recipe.limit))
     if len(train.labels) < 2:
         raise DataError(f"{dataset.source}: training needs at least 2 images, got {len(train.labels)}")
-    if recipe.dataset == "smallnorb":
-        train, held_out = _shrunk(train), _shrunk(held_out)
     if recipe.dataset == "multimnist":
-        for name, split in (("training", train), ("held-out", held_out)):
-            if len(split.labels.unique()) < 2:
-                raise DataError(
-                    f"{dataset.source}: multimnist pairs digits of different classes, "
-                    f"but every {name} digit in use is a {int(split.labels[0])}"
-                )
-        pairs = overlay_pairs(
-            held_out, PAIRS_PER_DIGIT * len(held_out.labels), generator=torch.Generator().manual_seed(0)
-        )
-        return Task(train, Split(pairs.images, pairs.labels), len(dataset.classes))
-    return Task(train, Split(held_out.images, held_out.labels[:, None]), len(dataset.classes))
+        _check_pairs(dataset, "training", train)
+    train = _shrunk(train) if recipe.dataset == "smallnorb" else train
+    return Task(train, for_scoring(dataset, held_out, recipe), len(dataset.classes))

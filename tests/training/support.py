@@ -14,7 +14,7 @@ from somcaps import cli
 from somcaps.training import checkpoint
 from tests.datasets.support import tiny_files, write
 
-OUTPUTS = ["checkpoint.pt", "metrics.json", "weights.pt"]
+OUTPUTS = ["checkpoint.pt", "curves.png", "metrics.json", "weights.pt"]
 
 
 class Result(NamedTuple):
@@ -108,7 +108,7 @@ def contents(folder):
 
 def assert_same_run(first, second):
     torch.testing.assert_close(read(first / "weights.pt"), read(second / "weights.pt"), rtol=0, atol=0)
-    for key in ("train_losses", "test_accuracy", "validation_accuracy"):
+    for key in ("history", "kept_epoch", "test_accuracy", "validation_accuracy"):
         assert metrics(first).get(key) == metrics(second).get(key)
 
 

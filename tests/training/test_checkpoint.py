@@ -43,9 +43,9 @@ def central_header(content, name):
 
 def assert_not_resumed(folder, cause):
     path = folder / "checkpoint.pt"
-    before = path.stat().st_mtime_ns
+    before = sorted(os.listdir(folder)), path.stat().st_mtime_ns
     assert_refused(train("--resume", "--out", folder), path, cause)
-    assert (os.listdir(folder), path.stat().st_mtime_ns) == ([path.name], before)
+    assert (sorted(os.listdir(folder)), path.stat().st_mtime_ns) == before
 
 
 def assert_same_state(first, second):
@@ -115,7 +115,7 @@ def test_an_object_in_a_checkpoint_is_never_built(stopped, tmp_path):
 
 FIRST = "backbone.0.weight"
 EDITS = {
-    "newer": (lambda c: c.update(format=3), "has format 3, and this somcaps reads up to 2"),
+    "newer": (lambda c: c.update(format=4), "has format 4, and this somcaps reads up to 3"),
     "format": (lambda c: c.update(format="1"), "format must be an integer"),
     "unknown-setting": (lambda c: c["recipe"].update(colour=1), "colour"),
     "bad-setting": (lambda c: c["recipe"].update(epochs=0), "epochs must be at least 1"),
@@ -130,7 +130,11 @@ EDITS = {
     "no-optimiser": (lambda c: c["optimizer_state"].clear(), "optimiser"),
     "no-step": (lambda c: c["optimizer_state"][0].pop("step"), "optimiser"),
     "bad-moment": (lambda c: c["optimizer_state"][0].update(exp_avg=torch.zeros(1)), "optimiser"),
-    "no-epochs": (lambda c: c["losses"].clear(), "optimiser"),
+    "no-epochs": (lambda c: c.update(losses=[], history=[]), "optimiser"),
+    "other-history": (lambda c: c["history"].clear(), "does not agree with its losses"),
+    "bad-history": (lambda c: c["history"][0].update(validation_loss="low"), "must be a number"),
+    "stray-best": (lambda c: c.update(best=c["model"]), "best epoch do not fit"),
+    "bad-option": (lambda c: c["recipe"].update(options={"colour": 1}), "'colour' does not exist"),
     "too-many-epochs": (lambda c: c.update(losses=[1.0] * 4), "4 epochs, out of 3"),
     "data": (lambda c: c.update(data=5), "data must be a path"),
     "fingerprint": (lambda c: c.update(fingerprint=torch.zeros(2)), "fingerprint must be an integer"),

@@ -10,7 +10,8 @@ from somcaps.datasets import Split
 from somcaps.training import loop
 from somcaps.training.augment import sampling_mode
 from somcaps.training.error import TrainingError
-from somcaps.training.loop import accuracy, summed_loss, train_epoch
+from somcaps.training.loop import accuracy, train_epoch
+from somcaps.training.objective import summed_loss
 from somcaps.training.optimizer import make_optimizer
 from somcaps.training.processes import layout
 from somcaps.training.recipe import Recipe

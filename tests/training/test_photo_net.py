@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 from somcaps.training import load_model
 from somcaps.training.augment import distort
+from somcaps.training.named import named_settings
 from somcaps.training.photo_net import Stage, Whiten
-from somcaps.training.recipe import Recipe, named_settings
+from somcaps.training.recipe import Recipe
 from tests.datasets.support import write
 from tests.datasets.test_cifar import FILES
 from tests.training.support import flags, metrics, succeed

@@ -55,6 +55,7 @@ def folder(data, tmp_path_factory):
     """Return the folder in which two processes ran every scenario of worker.py."""
     folder = tmp_path_factory.mktemp("two")
     digits(folder / "other", train=48)
+    digits(folder / "large", size=(17, 17))
     colours(folder / "photos")
     (colours(folder / "broken") / "red" / "empty.png").touch()
     if importlib.util.find_spec("transformers"):
@@ -117,10 +118,16 @@ def test_two_processes_list_unreadable_images_once(folder):
     assert outcome(folder, "unreadable").err.splitlines()[1:] == ["  broken/red/empty.png: the file is empty"]
 
 
-@pytest.mark.parametrize("name", ["uneven", *ROUTERS])
+@pytest.mark.parametrize("name", ["uneven", "decoder", *ROUTERS])
 def test_two_processes_train_every_router_and_uneven_shares(folder, name):
     assert outcome(folder, name).status == 0
     assert metrics(folder / name)["processes"] == 2
+
+
+def test_two_processes_stop_early_together(folder):
+    assert "Stopped after epoch" in outcome(folder, "watched").out
+    found = metrics(folder / "watched")
+    assert len(found["history"]) == found["kept_epoch"] + 1
 
 
 def test_two_processes_report_the_loss_on_the_scale_of_one(data, folder, tmp_path):

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from somcaps.training import loop, run
+from somcaps.training import checkpoint, epochs, objective
 from tests.conftest import ROOT
 from tests.datasets.support import TEST_IMAGES, tiny_files, write
 from tests.training.support import (
@@ -29,7 +29,7 @@ from tests.training.support import (
 # The process signals itself on the given call of a function, so the moment does not depend on the clock.
 SIGNALLED = """
 import itertools, os, runpy, signal
-from somcaps.training import loop
+from somcaps.training import objective
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 calls, original = itertools.count(1), {function}
@@ -52,10 +52,10 @@ def signalled(given, **moment):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_ctrl_c_in_a_step_prints_a_command_that_finishes_the_run(data, unbroken, tmp_path):
     out = tmp_path / "it's a run"
-    process = signalled(flags(data, out), name="SIGINT", function="loop.summed_loss", call=5)
+    process = signalled(flags(data, out), name="SIGINT", function="objective.summed_loss", call=5)
     assert process.returncode == 130, process.stderr
     assert "Traceback" not in process.stderr
-    assert list(contents(out)) == ["checkpoint.pt"]
+    assert sorted(contents(out)) == OUTPUTS[:2]
     advice = process.stderr.splitlines()[-1].removeprefix("somcaps: interrupted. Go on with: somcaps train")
     assert "Resuming after epoch 1 of 3" in succeed(*shlex.split(advice), "--device", "cpu").out
     assert_same_run(out, unbroken)
@@ -63,7 +63,7 @@ def test_ctrl_c_in_a_step_prints_a_command_that_finishes_the_run(data, unbroken,
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_kill_while_a_checkpoint_is_written_leaves_the_last_one(data, unbroken, tmp_path):
-    process = signalled(flags(data, tmp_path), name="SIGKILL", function="os.fsync", call=4)
+    process = signalled(flags(data, tmp_path), name="SIGKILL", function="os.fsync", call=6)
     assert process.returncode == -signal.SIGKILL, process.stderr
     assert len(read(tmp_path / "checkpoint.pt")["losses"]) == 2
     assert list(tmp_path.glob(".*.tmp"))
@@ -86,8 +86,8 @@ def test_a_kill_while_a_checkpoint_is_written_leaves_the_last_one(data, unbroken
 def test_a_run_stopped_in_every_epoch_ends_the_same(data, tmp_path, more):
     succeed(*flags(data, tmp_path / "unbroken", *more))
     stop_early(*flags(data, tmp_path, *more), epochs=0)
-    for epochs in (1, 2):
-        stop_early("--resume", "--out", tmp_path, "--device", "cpu", epochs=epochs)
+    for done in (1, 2):
+        stop_early("--resume", "--out", tmp_path, "--device", "cpu", epochs=done)
     succeed(*flags(data, tmp_path, *more, "--resume"))
     assert_same_run(tmp_path, tmp_path / "unbroken")
 
@@ -132,14 +132,14 @@ def test_other_test_images_never_replace_a_score(unbroken, tmp_path):
 
 @pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
 def test_a_second_run_is_kept_out_of_a_live_run_s_folder(data, unbroken, tmp_path, monkeypatch, flag):
-    train_epoch, results = run.train_epoch, []
+    train_epoch, results = epochs.train_epoch, []
 
     def intrude(*arguments):
-        monkeypatch.setattr(run, "train_epoch", train_epoch)
+        monkeypatch.setattr(epochs, "train_epoch", train_epoch)
         results.append(train(*flags(data, tmp_path, flag)))
         return train_epoch(*arguments)
 
-    monkeypatch.setattr(run, "train_epoch", intrude)
+    monkeypatch.setattr(epochs, "train_epoch", intrude)
     succeed(*flags(data, tmp_path))
     assert_refused(results[0], tmp_path, "another run is using this folder")
     assert_same_run(tmp_path, unbroken)
@@ -147,12 +147,12 @@ def test_a_second_run_is_kept_out_of_a_live_run_s_folder(data, unbroken, tmp_pat
 
 @pytest.mark.parametrize(("seconds", "expected"), [(0, [0, 1, 2, 3]), (10**6, [0, 3])])
 def test_a_large_model_is_saved_by_the_clock_and_at_the_end(data, tmp_path, monkeypatch, seconds, expected):
-    epochs = []
-    monkeypatch.setattr(run, "LARGE_PARAMETERS", 1)
-    monkeypatch.setattr(run, "LARGE_SAVE_SECONDS", seconds)
-    monkeypatch.setattr(run.checkpoint, "save_run", lambda stored, _: epochs.append(len(stored.losses)))
+    saved = []
+    monkeypatch.setattr(epochs, "LARGE_PARAMETERS", 1)
+    monkeypatch.setattr(epochs, "LARGE_SAVE_SECONDS", seconds)
+    monkeypatch.setattr(checkpoint, "save_run", lambda stored, _: saved.append(len(stored.losses)))
     succeed(*flags(data, tmp_path))
-    assert epochs == expected
+    assert saved == expected
 
 
 def test_the_data_is_found_from_another_folder_and_may_move(unbroken, tmp_path, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_run_that_diverges_stops_with_a_message(data, tmp_path):
     assert result.status == 1
     assert result.err.splitlines()[-1].startswith("somcaps: error: the ")
     assert result.err.endswith("; try a lower --lr\n")
-    assert list(contents(tmp_path)) == ["checkpoint.pt"]
+    assert set(contents(tmp_path)) - {"curves.png"} == {"checkpoint.pt"}
     assert all(tensor.isfinite().all() for tensor in read(tmp_path / "checkpoint.pt")["model"].values())
 
 
@@ -182,14 +182,14 @@ def test_a_run_that_diverges_stops_with_a_message(data, tmp_path):
     [(1, "the loss is nan at step 2 of epoch 2"), (3, "the weights are not finite after epoch 2")],
 )
 def test_a_bad_gradient_never_replaces_a_good_checkpoint(stopped, monkeypatch, step, message):
-    before, steps, summed_loss = read(stopped / "checkpoint.pt"), iter(range(1, 10)), loop.summed_loss
+    before, steps, summed_loss = read(stopped / "checkpoint.pt"), iter(range(1, 10)), objective.summed_loss
 
     def spoiling(logits, *others):
         if next(steps) == step:
             logits.register_hook(lambda gradient: gradient * math.nan)
         return summed_loss(logits, *others)
 
-    monkeypatch.setattr(loop, "summed_loss", spoiling)
+    monkeypatch.setattr(objective, "summed_loss", spoiling)
     result = train("--resume", "--out", stopped)
     assert result.status == 1
     assert message in result.err.splitlines()[-1]

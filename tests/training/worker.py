@@ -12,7 +12,7 @@ import torch.distributed.nn  # noqa: F401 (before the group exists; see `process
 from torch import distributed as dist
 
 from somcaps.models import ROUTERS
-from somcaps.training import loop, run
+from somcaps.training import epochs, loop
 from tests.training.support import flags, train
 
 
@@ -23,6 +23,8 @@ def scenarios(data, rank):
         "stopped": ("--resume",),
         "uneven": ("--batch-size", 3, "--epochs", 1),
         **{routing: ("--routing", routing, "--epochs", 1) for routing in ROUTERS},
+        "watched": ("--validation-share", 0.25, "--keep-best", "--patience", 1, "--epochs", 9, "--lr", 0.3),
+        "decoder": ("--recipe", "sabour", "--data", "large", "--epochs", 1),
         "usage": ("--epochs", "many"),
         "value": ("--epochs", 0),
         "device": ("--device", ("cpu", "gpu")[rank]),
@@ -53,13 +55,13 @@ def main(folder, data, rank):
     store = Path("store").absolute().as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=300), world_size=2, rank=rank)
     # Ctrl-C reaches both processes, here at the start of the second epoch.
-    with mock.patch.object(run, "train_epoch", first_epoch_only):
+    with mock.patch.object(epochs, "train_epoch", first_epoch_only):
         train(*flags(data, "stopped"))
     results = {name: train(*flags(data, name, *more)) for name, more in scenarios(data, rank).items()}
     for name, more in own_scenarios().items():
         given = ("photos", "--epochs", 2, "--batch-size", 6, "--device", "cpu", *more)
         results[name] = train(*given, "--out", name)
-        with mock.patch.object(run, "train_epoch", first_epoch_only):
+        with mock.patch.object(epochs, "train_epoch", first_epoch_only):
             train(*given, "--out", f"{name}-stopped")
         results[f"{name}-stopped"] = train("--resume", "--device", "cpu", "--out", f"{name}-stopped")
     results["unreadable"] = train("broken", "--out", "unreadable")

@@ -10,6 +10,7 @@ from somcaps.datasets._own.types import SPLIT_NAMES, TEST, TRAIN, Collection, Ex
 from somcaps.datasets._types import DataError, DataWarning
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_RUN_PICTURES = ("curves", "confusion", "reconstructions", "dimensions")
 
 
 def entries(folder: str | Path) -> tuple[list[str], list[str]]:
@@ -28,7 +29,7 @@ def entries(folder: str | Path) -> tuple[list[str], list[str]]:
     except OSError as error:
         raise DataError(f"{folder}: cannot be read ({error.strerror})") from None
     if any(name == "checkpoint.pt" for name, _, _ in found):  # a run that was put among its own data
-        found = [each for each in found if each[0] != "confusion.png"]
+        found = [each for each in found if each[0].removesuffix(".png") not in _RUN_PICTURES]
     found.sort()
     return [path for _, path, is_dir in found if is_dir], [path for _, path, is_dir in found if not is_dir]
 
