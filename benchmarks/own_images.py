@@ -31,10 +31,10 @@ from torch import Tensor, nn
 from benchmarks._measure import RESULTS, ROOT, machine, replace_block, save, table
 from somcaps import Routed
 from somcaps.datasets import Split
-from somcaps.datasets._own.decoding import decode
-from somcaps.datasets._own.discovery import discover
+from somcaps.datasets.own import labelled
 from somcaps.training import backbone
 from somcaps.training.data import stratified
+from somcaps.training.decoding import decode
 from somcaps.training.defaults import adapted
 from somcaps.training.loop import accuracy, reseed, train_epoch
 from somcaps.training.optimizer import make_optimizer
@@ -87,8 +87,8 @@ def _trained(features: Tensor, labels: Tensor, kept: list[int], held: list[int],
 
 def heads(flowers: str) -> dict[str, Any]:
     """Train each head on the same features and splits. Each picks its rate inside the training part."""
-    base, side = backbone.download(BACKBONE, None, True)
-    found = decode(discover(flowers).parts["train"], (3, side, side))
+    base, size = backbone.download(BACKBONE, None, True)
+    found = decode(labelled(flowers).parts["train"], (3, *size))
     tokens: list[Tensor] = []
     base.model.register_forward_hook(lambda *call: tokens.append(call[2].last_hidden_state[:, 0].clone()))
     with torch.no_grad():
@@ -106,7 +106,7 @@ def heads(flowers: str) -> dict[str, Any]:
             [kept[at] for at in part] for part in stratified([found.labels[at] for at in kept], 0.2, seed)
         ]
         recipe = Recipe(dataset=OWN, backbone=BACKBONE, seed=seed)
-        recipe = replace(recipe, **adapted(recipe, len(kept), (3, side, side), int(labels.max()) + 1))
+        recipe = replace(recipe, **adapted(recipe, len(kept), (3, *size), int(labels.max()) + 1))
         for name, features in inputs.items():
             scores = [_trained(features, labels, *inner, replace(recipe, lr=lr)) for lr in RATES]
             rate = RATES[scores.index(max(scores))]

@@ -5,99 +5,71 @@ Rows of equal time keep the order of the file, and a row that repeats another co
 no header, and a line for each user: the user, then their items, oldest first.
 """
 
-import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
-from datetime import datetime, timezone
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
-from somcaps.datasets._own.cells import Row, readings
+import pandas as pd
+
+from somcaps.datasets.own import Reading, clean, readings
 
 #: What a column may be called, best first. Case, punctuation and a last "id" do not count.
 HEADS = {
-    "user": ("user", "customer", "reviewer", "visitor", "account", "client", "member", "session"),
-    "item": (
-        "item",
-        "product",
-        "asin",
-        "parentasin",
-        "sku",
-        "stockcode",
-        "article",
-        "movie",
-        "track",
-        "book",
-    ),
-    "time": (
-        *("timestamp", "datetime", "unixreviewtime", "eventtime", "createdat", "ts"),
-        *("date", "orderdate", "invoicedate", "purchasedate", "time"),
-    ),
+    "user": "user customer reviewer visitor account client member session",
+    "item": "item product asin parentasin sku stockcode article movie track book",
+    "time": "timestamp datetime unixreviewtime eventtime createdat ts date orderdate invoicedate "
+    "purchasedate time",
 }
-DAYS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y")
+DAYS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d")
 DAYS += ("%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
-CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S %f", " %I:%M %p", " %I:%M:%S %p")
-
-Moment = Decimal | datetime
+TOMORROW = pd.Timestamp.now("UTC") + pd.Timedelta(days=1)
+moments = partial(pd.to_datetime, utc=True, errors="coerce")
+Name, Histories = str | None, dict[str, list[str]]
+Given = dict[str, Name]
 
 
 def note(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _number(point: str, text: str) -> Decimal:
-    """Read a number whose decimal mark is ``point``. Other marks may only part thousands."""
-    mark = re.escape(point)
-    if not re.fullmatch(rf"[+-]?(\d+|\d{{1,3}}([^\w{mark}:/-]\d{{3}})+)({mark}\d+)?([eE][+-]?\d+)?", text):
-        raise ValueError(text)
-    return Decimal(re.sub(rf"[^\deE+{mark}-]", "", text).replace(point, "."))
+def _numbers(point: str, texts: pd.Series) -> pd.Series:
+    """Read numbers whose decimal mark is ``point``. Other marks may only part thousands."""
+    if not texts.str.isdecimal().all():
+        form = rf"[+-]?(\d+|\d{{1,3}}([^\w{point}:/-]\d{{3}})+)([{point}]\d+)?([eE][+-]?\d+)?"
+        texts = texts.where(texts.str.fullmatch(form), "").str.replace(rf"[^\deE+{point}-]", "", regex=True)
+        texts = texts.str.replace(point, ".")
+    return pd.to_numeric(texts, errors="coerce")
 
 
-def _aware(moment: datetime) -> datetime:
-    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+def _dates(day: str, texts: pd.Series) -> pd.Series:
+    """Read a day of this form, with any marks between its parts, and perhaps a time of day after it."""
+    parts = texts.str.extract(r"^(\w+)\W+(\w+)\W+(\d+)(?:\W+(\d+:\d.*))?$").fillna("")
+    clocks = moments("1970-01-01 " + parts[3], format="mixed") - pd.Timestamp(0, tz="UTC")
+    return moments(parts[0] + " " + parts[1] + " " + parts[2], format=day) + clocks
 
 
-def _iso(text: str) -> datetime:
-    return _aware(datetime.fromisoformat(re.sub(r"Z$| ?UTC$", "+00:00", text)))
-
-
-def _dated(day: str, text: str) -> datetime:
-    for clock in CLOCKS:
-        with contextlib.suppress(ValueError):
-            return _aware(datetime.strptime(re.sub(r"[-./,\s]+", " ", text), day + clock))
-    raise ValueError(text)
-
-
-def rank_times(lines: dict[str, int], time_format: str | None) -> dict[str, int]:
-    """Return each time's place in order, given the line on which it first stands.
-
-    One way of reading must fit them all. If two fit, such as day first and month first, they must agree.
-    """
-    ways: list[Callable[[str], Moment]] = [partial(_number, "."), partial(_number, ","), _iso]
-    ways += [partial(_dated, day) for day in DAYS]
+def rank_times(times: pd.Series, time_format: str | None) -> pd.Series:
+    """Return each time's place in order. A way of reading must fit them all, and agree with any others."""
+    ways = [partial(_numbers, "."), partial(_numbers, ",")]
+    ways += [lambda texts: moments(texts.str.removesuffix("UTC"), format="ISO8601")]
     if time_format is not None:
-        ways = [lambda text: _aware(datetime.strptime(text, time_format))]
-    orders, failures = [], []
-    for way in ways:
-        moments = {}
-        try:
-            for text in lines:
-                moments[text] = way(text)
-        except ValueError:
-            failures.append(text)
-            continue
-        places = {moment: place for place, moment in enumerate(sorted(set(moments.values())))}
-        orders.append({text: places[moment] for text, moment in moments.items()})
+        ways = [partial(moments, format=time_format)]
+    elif ways[-1](times[:100]).isna().any():
+        ways += [partial(_dates, day) for day in DAYS]
+    # Most ways fail at once, on the first few.
+    tried = [way(times) if (first := way(times[:100])).notna().all() else first for way in ways]
+    fitting = [each for each in tried if each.notna().all()]
     remedy = "mend it, or give --time-format, such as '%d/%m/%Y %H:%M'"
-    if not orders:
-        text = max(failures, key=lines.__getitem__)
-        raise ValueError(f"line {lines[text]}: cannot read {text!r} as a time like the others; {remedy}")
-    for text, line in lines.items():
-        if any(order[text] != orders[0][text] for order in orders):
-            raise ValueError(f"line {line}: the time {text!r} can be read in two ways; {remedy}")
-    return orders[0]
+    if not fitting:
+        line = max(each.isna().idxmax() for each in tried)
+        raise ValueError(f"line {line}: cannot read {times[line]!r} as a time like the others; {remedy}")
+    # A year of two digits may stand first or last, but nothing is bought in the future.
+    past = [each for each in fitting if each.dtype.kind != "M" or each.max() < TOMORROW]
+    order, *others = (each.rank(method="dense") for each in past or fitting)
+    if lines := [(other != order).idxmax() for other in others if (other != order).any()]:
+        raise ValueError(f"line {lines[0]}: the time {times[lines[0]]!r} can be read in two ways; {remedy}")
+    return order
 
 
 def _key(head: str) -> str:
@@ -107,61 +79,75 @@ def _key(head: str) -> str:
 def _column(cells: list[str], role: str, given: str | None) -> int | None:
     """Return where ``cells``, taken as a header, have the column for ``role``."""
     if given is not None and given.isdecimal():
-        return int(given) - 1 if 0 < int(given) <= len(cells) else None
-    keys = [_key(cell) for cell in cells]
-    wanted = [head + end for head in HEADS[role] for end in ("id", "")] if given is None else [_key(given)]
-    return next((keys.index(head) for head in wanted if head in keys), None)
+        return int(given) - 1 if 0 < int(given) <= len(cells) and cells[int(given) - 1] else None
+    keys, known = list(map(_key, cells)), [head + end for head in HEADS[role].split() for end in ("id", "")]
+    return next(
+        (keys.index(head) for head in (known if given is None else [_key(given)]) if head in keys), None
+    )
 
 
-def _table(
-    rows: list[Row], start: int, given: dict[str, str | None], time_format: str | None
-) -> dict[str, list[str]]:
-    header = rows[start][1]
-    user, item, time = (_column(header, role, given[role]) for role in HEADS)
-    if time is None and given["time"] is not None:
-        raise ValueError(f"line {rows[start][0]}: no column {given['time']!r} for --time among {header}")
-    if time is None:
-        note("No column of times was found (--time names one), so the rows count as oldest first.")
-    named = not all((given[role] or "").isdecimal() for role in ("user", "item"))
-    named = named or all(_column(header, role, None) is not None for role in ("user", "item"))
-    # A date and a time of day may have a column each.
-    clock = _column(header, "time", "time") if named and given["time"] is None else None
-    times = [at for at in dict.fromkeys((time, clock)) if at is not None]
-    if len(times) == 2 and not _key(header[time]).endswith("date"):
-        times.pop()
-    choices, lines, skipped = {}, {}, []
-    for line, cells in rows[start:]:
-        cells = cells + [""] * (len(header) - len(cells))
-        if named and cells == header:  # also where two files were joined
-            continue
-        if any(cells[len(header) :]):
-            raise ValueError(
-                f"line {line}: expected {len(header)} cells, got {len(cells)}; is a quote missing?"
-            )
-        if cells[user] and cells[item]:
-            when = " ".join(cells[at] for at in times).strip()
-            choices[cells[user], cells[item], when] = None
-            lines.setdefault(when, line)
-        else:
-            skipped.append(line)
-    if skipped:
-        note(f"Rows that lack a user or an item are left out: {len(skipped):,}, from line {skipped[0]}.")
-    if times and "" in lines:
-        raise ValueError(f"line {lines['']}: the time is missing; fill it in, or remove the row")
-    ranks = rank_times(lines, time_format) if times else {"": 0}
-    histories: dict[str, list[str]] = {}
-    for who, what, _ in sorted(
-        dict.fromkeys((*row[:2], ranks[row[2]]) for row in choices), key=lambda x: x[2]
-    ):
+def _frame(reading: Reading, start: int, width: int) -> pd.DataFrame:
+    """Return the rows from line ``start`` on, as text, under the numbers of their lines."""
+    lines, widest = [], width
+    for line, cells in reading.records():  # pandas knows no lines, nor an open quote from a long cell
+        if line >= start and any(map(clean, cells[width:])):
+            raise ValueError(f"line {line}: expected {width} cells, got {len(cells)}; is a quote missing?")
+        lines.append(line if line >= start and any(map(clean, cells)) else 0)
+        widest = max(widest, len(cells))
+    if reading.sheet is not None:
+        return pd.DataFrame([cells for _, cells in reading.sheet], lines).drop(0, errors="ignore").fillna("")
+    with reading.text() as text:
+        as_it_is = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
+        frame = pd.read_csv(text, sep=reading.delimiter, names=range(widest), **as_it_is)
+    return frame.set_axis(lines).drop(0, errors="ignore")
+
+
+def _times(frame: pd.DataFrame, header: list[str], given: Name) -> pd.Series | None:
+    if (time := _column(header, "time", given)) is None:
+        if given is not None:
+            raise ValueError(f"line {frame.index[0]}: no column {given!r} for --time among {header}")
+        return note("No column of times was found (--time names one), so the rows count as oldest first.")
+    clock = _column(header, "time", "time")  # the day and the hour may have a column each
+    if given is None and clock is not None and _key(header[time]).endswith("date"):
+        return (frame[time] + " " + frame[clock]).map(clean)
+    return frame[time].map(clean)
+
+
+def _has_header(rows: pd.DataFrame, timed: bool) -> bool:
+    """Judge columns given by number. A header's time has no digit; with no times, its ids never recur."""
+    user, item, time = rows.iloc[0]
+    lone = (rows["user"] == user).sum() == (rows["item"] == item).sum() == 1
+    if found := (timed or lone) and not re.search(r"\d", time or user + item):
+        note(f"Line {rows.index[0]} is taken for a header.")
+    return found
+
+
+def _table(reading: Reading, start: int, header: list[str], given: Given, time_format: Name) -> Histories:
+    frame, roles = _frame(reading, start, len(header)), ("user", "item")
+    times = _times(frame, header, given["time"])
+    rows = pd.DataFrame({role: frame[_column(header, role, given[role])].map(clean) for role in roles})
+    rows["time"] = "" if times is None else times
+    named = not all((given[role] or "").isdecimal() for role in roles)
+    named = named or None not in [_column(header, role, None) for role in roles]
+    if named or _has_header(rows, times is not None):
+        rows = rows[(rows != rows.iloc[0]).any(axis=1)]  # also where two files were joined
+    if (bare := (rows["user"] == "") | (rows["item"] == "")).any():
+        note(f"Rows that lack a user or an item are left out: {bare.sum():,}, from line {bare.idxmax()}.")
+    rows, histories = rows[~bare], {}
+    if times is not None and len(rows):
+        if (missing := rows["time"] == "").any():
+            raise ValueError(f"line {missing.idxmax()}: the time is missing; fill it in, or remove the row")
+        rows = rows.assign(time=rank_times(rows["time"], time_format)).sort_values("time", kind="stable")
+    for who, what, _ in rows.drop_duplicates().to_numpy():
         histories.setdefault(who, []).append(what)
     return histories
 
 
-def _lines(rows: list[Row]) -> dict[str, list[str]]:
-    rows = [(line, [cell for cell in cells if cell]) for line, cells in rows]
+def _lines(reading: Reading) -> Histories:
+    rows = [(line, [cell for cell in cells if cell]) for line, cells in reading.rows()]
     if all(len(cells) <= 2 for _, cells in rows):  # one mark after the user, and another between the items
         rows = [(line, [cells[0], *" ".join(cells[1:]).replace(",", " ").split()]) for line, cells in rows]
-    histories: dict[str, list[str]] = {}
+    histories: Histories = {}
     for line, (user, *items) in rows:
         if histories.setdefault(user, items) != items:
             raise ValueError(
@@ -172,30 +158,19 @@ def _lines(rows: list[Row]) -> dict[str, list[str]]:
 
 
 def read(
-    path: Path,
-    user: str | None = None,
-    item: str | None = None,
-    time: str | None = None,
-    time_format: str | None = None,
-) -> dict[str, list[str]]:
+    path: Path, user: Name = None, item: Name = None, time: Name = None, time_format: Name = None
+) -> Histories:
     """Return each user's items, oldest first. A column is given by its name, or by its number from 1."""
-    given, ways = {"user": user, "item": item, "time": time}, []
-    for rows in readings(path):
-        for start, (_, cells) in enumerate(rows[:20]):  # a title may stand above the header
-            if len({_column(cells, role, given[role]) for role in ("user", "item")} - {None}) == 2:
-                with _about(path):
-                    return _table(rows, start, given, time_format)
-        ways.append(rows)
-    rows = max(ways, key=lambda rows: sum(len(cells) > 1 for _, cells in rows))
-    with _about(path):
-        if any(given.values()):
-            raise ValueError(f"found no columns for --user and --item in {rows[0][1] if rows else 'it'}")
-        return _lines(rows)
-
-
-@contextlib.contextmanager
-def _about(path: Path) -> Iterator[None]:
+    given, ways = {"user": user, "item": item, "time": time}, readings(path)
     try:
-        yield
+        for reading in ways:
+            for line, cells in reading.start(20):  # a title may stand above the header
+                if len({_column(cells, role, given[role]) for role in ("user", "item")} - {None}) == 2:
+                    return _table(reading, line, cells, given, time_format)
+        if any(given.values()):
+            raise ValueError(
+                f"found no columns for --user and --item in {[row for _, row in ways[0].start(1)]}"
+            )
+        return _lines(max(ways, key=lambda way: sum(len(cells) > 1 for _, cells in way.start(1000))))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

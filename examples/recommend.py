@@ -3,7 +3,7 @@
     python examples/recommend.py train purchases.csv --out shop.pt
     python examples/recommend.py top shop.pt ITEM ITEM ...      # a history, oldest first
 
-purchases.py describes the files that it reads. FAISS comes with the extra `retrieval`.
+purchases.py describes the files that it reads. FAISS and pandas come with the extra `retrieval`.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from somcaps import Routed
 from somcaps._extras import need
 from somcaps._files import write_atomically
 from somcaps.datasets import DataError
-from somcaps.datasets._own.types import clean
+from somcaps.datasets.own import clean
 from somcaps.models import MultiInterest
 
 #: The latest items that the model sees, and the sampled items that each next item is told apart from.
@@ -106,12 +106,17 @@ def fit(histories: list[list[str]], *, dim: int = 64, num_interests: int = 4, ep
     return model
 
 
-def empty_index(description: str, dim: int) -> Any:
+def empty_index(description: str, dim: int, nprobe: int | None) -> Any:
     faiss = need("faiss", "retrieval", "serving", ValueError)
     try:
-        return faiss.index_factory(dim, description, faiss.METRIC_INNER_PRODUCT)
+        index = faiss.index_factory(dim, description, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError:
         raise ValueError(f"FAISS cannot build the index {description!r}; try Flat or HNSW32") from None
+    if (lists := faiss.try_extract_index_ivf(index)) is not None:
+        lists.nprobe = nprobe or 1
+    elif nprobe:
+        raise ValueError(f"--nprobe needs an IVF index, such as IVF256,Flat, got {description!r}")
+    return index
 
 
 class Server:
@@ -119,11 +124,12 @@ class Server:
 
     Args:
         index: A description for ``faiss.index_factory``. "Flat" searches exactly; "HNSW32" scales further.
+        nprobe: How many lists an IVF index searches.
     """
 
-    def __init__(self, model: Recommender, index: str = "Flat") -> None:
+    def __init__(self, model: Recommender, index: str = "Flat", nprobe: int | None = None) -> None:
         self.model, self.vectors = model, normalize(model.vectors.weight.detach())
-        self.index = empty_index(index, self.vectors.shape[1])
+        self.index = empty_index(index, self.vectors.shape[1], nprobe)
         try:
             self.index.train(self.vectors.numpy())
             self.index.add(self.vectors.numpy())
@@ -168,7 +174,7 @@ def evaluate(server: Server, histories: list[list[str]], count: int) -> dict[str
 
 
 def train_command(arguments: argparse.Namespace) -> None:
-    empty_index(arguments.index, arguments.dim)  # a mistake shows before the training, not after it
+    empty_index(arguments.index, arguments.dim, arguments.nprobe)  # a mistake shows before the training
     out = arguments.out
     if not out.parent.is_dir() or out.is_dir() or out.resolve() == arguments.path.resolve():
         raise ValueError(f"--out must name a file other than the data, in a folder that exists, got {out}")
@@ -184,7 +190,8 @@ def train_command(arguments: argparse.Namespace) -> None:
     )
     model.save(out)
     print(f"Saved {out}. {held:,} users were held out of training.")
-    for name, value in evaluate(Server(model, arguments.index), histories[:held], arguments.count).items():
+    server = Server(model, arguments.index, arguments.nprobe)
+    for name, value in evaluate(server, histories[:held], arguments.count).items():
         print(f"{value:5.1f}%  {name}")
 
 
@@ -201,7 +208,9 @@ def top_command(arguments: argparse.Namespace) -> None:
                 interests.append({"share": round(share, 2), "items": items})
     else:
         note("The history has no known item, so these are the most popular.")
-    top = [model.items[at] for at in Server(model, arguments.index).top(seen, arguments.count)]
+    top = [
+        model.items[at] for at in Server(model, arguments.index, arguments.nprobe).top(seen, arguments.count)
+    ]
     unknown = [item for item in history if item not in model.numbers]
     print(json.dumps({"top": top, "interests": interests, "unknown": unknown}, ensure_ascii=False))
 
@@ -226,12 +235,7 @@ def main(argv: list[str] | None = None) -> None:
     train.add_argument("--time-format", help="as for strptime, such as '%%d/%%m/%%Y %%H:%%M'")
     for name, default in {"interests": 4, "dim": 64, "epochs": 4}.items():
         train.add_argument(f"--{name}", type=at_least(1), default=default, help=f"default: {default}")
-    train.add_argument(
-        "--hold-out",
-        type=at_least(0),
-        default=2000,
-        help="score a tenth of the users, up to this many (2000)",
-    )
+    train.add_argument("--hold-out", type=at_least(0), default=2000, help="the most users to score (2000)")
     train.add_argument("--seed", type=at_least(0), default=0, help="for the split and the training (0)")
     top = commands.add_parser("top", help="print a history's best items and its interests, as JSON")
     top.add_argument("model", type=Path)
@@ -239,11 +243,16 @@ def main(argv: list[str] | None = None) -> None:
     for command in (train, top):
         command.add_argument("--count", type=at_least(1), default=20, help="items to recommend (20)")
         command.add_argument("--index", default="Flat", help="for faiss.index_factory, such as HNSW32 (Flat)")
+        command.add_argument("--nprobe", type=at_least(1), help="the lists that an IVF index searches (1)")
     arguments, rest = parser.parse_known_args(argv)
     if rest and (arguments.command == "train" or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # items that follow an option
         arguments.items += rest
+    if "IVF" in arguments.index and not arguments.nprobe:
+        note(
+            "An IVF index searches one of its lists, and misses items in the others; --nprobe searches more."
+        )
     try:
         (train_command if arguments.command == "train" else top_command)(arguments)
     except (DataError, OSError, ValueError) as error:

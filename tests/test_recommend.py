@@ -1,12 +1,15 @@
 """examples/recommend.py, and the files that it reads."""
 
 import gzip
+import io
 import json
 import random
+from datetime import datetime, timedelta
 
 import pytest
 import torch
 
+from somcaps.datasets import DataError
 from tests.test_integrations import example
 
 HISTORIES = {"ann": ["007", "7", "thé"], "bob": ["NA", "007"]}
@@ -26,6 +29,11 @@ FORMS = {
     "date and clock": TABLE.replace("time", "date,time").format(
         "2024-01-01,23:00", "2024-01-02,08:00", "2024-01-02,09:00"
     ),
+    "zones": TABLE.format("02/13/2024 09:00 +09:00", "02/13/2024 01:00:00.5", "02/13/2024 2:00 AM"),
+    "month first, in words": TABLE.format('"Jan 9, 2024"', '"Feb 1, 2024 9:05"', '"Apr 1, 2024"'),
+    "utf-16": CLEAN.encode("utf-16"),
+    "joined, with marks": "\ufeff" + CLEAN + "\ufeff" + CLEAN + "\x1a",
+    "notes": CLEAN.replace("\n", ',"two\nlines, ""quoted"""\n').replace("9,", "9 ,") + "ann,007,9,,,,\n",
     "no time": "item\tuser\n007\tann\nNA\tbob\n7\tann\n007\tbob\nthé\tann\n7\tann\n",
     "lines": "ann 007 7  thé\n\nbob NA 007 \n",
     "lines, with a tab after the user": "ann\t007 7 thé\nbob\tNA 007\n",
@@ -35,7 +43,7 @@ FORMS = {
 
 def read(tmp_path, text, **columns):
     (tmp_path / "file").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return example("purchases", "torch").read(tmp_path / "file", **columns)
+    return example("purchases", "pandas").read(tmp_path / "file", **columns)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -52,6 +60,43 @@ def test_columns_by_name_or_number_and_a_time_format(tmp_path):
     assert read(tmp_path, unclear, time_format="%d/%m/%Y") == HISTORIES
 
 
+@pytest.mark.parametrize("time", ["3", None])
+def test_a_header_is_no_purchase_when_columns_are_given_by_number(tmp_path, time, capsys):
+    text = "Kunde;Artikel;Datum\nann;tea;1,5\nann;pot;2,5\n"
+    assert read(tmp_path, text, user="1", item="2", time=time) == {"ann": ["tea", "pot"]}
+    assert "Line 1 is taken for a header" in capsys.readouterr().err
+    assert read(tmp_path, text.partition("\n")[2], user="1", item="2", time=time) == {"ann": ["tea", "pot"]}
+
+
+@pytest.mark.parametrize(
+    "dates", [("23-12-30", "24-01-15", "24-02-03"), ("30.12.23", "15.01.24", "03.02.24")]
+)
+def test_a_short_year_is_where_no_purchase_lies_in_the_future(tmp_path, monkeypatch, dates):
+    purchases = example("purchases", "pandas")
+    monkeypatch.setattr(purchases, "TOMORROW", purchases.moments("2025-01-01"))
+    assert read(tmp_path, TABLE.format(*dates)) == HISTORIES
+    monkeypatch.setattr(purchases, "TOMORROW", purchases.moments("2035-01-01"))
+    with pytest.raises(ValueError, match=r"two ways.*--time-format"):
+        read(tmp_path, TABLE.format(*dates))
+
+
+def test_a_workbook(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["About"])
+    sheet = book.create_sheet()
+    for user, item, time in (line.split(",") for line in CLEAN.splitlines()):
+        sheet.append(
+            [user, item, datetime(2024, 1, 1) + timedelta(hours=int(time)) if time.isdecimal() else time]
+        )
+    book.save(file := io.BytesIO())
+    assert read(tmp_path, file.getvalue()) == HISTORIES
+
+
+def test_an_open_quote_in_an_unused_column_is_refused_by_its_line(tmp_path):
+    with pytest.raises(DataError, match=r"line 3: .* is a quote left open"):
+        read(tmp_path, 'user\titem\tnote\na\tb\tfine\na\tc\t"Best\na\td\t"Worst\na\te\tfine\n')
+
+
 def test_an_item_chosen_again_counts_again_and_ties_keep_their_order(tmp_path):
     assert read(tmp_path, "user,item,time\nu,b,2\nu,z,1\nu,b,1\nu,b,1.0\n") == {"u": ["z", "b", "b"]}
 
@@ -61,6 +106,8 @@ def test_an_item_chosen_again_counts_again_and_ties_keep_their_order(tmp_path):
     [
         (TABLE.format("02/01/2024", "03/01/2024", "01/02/2024"), "line 2: the time '01/02/2024' .* two ways"),
         (TABLE.format(1, "soon", 3), "line 5: cannot read 'soon' as a time"),
+        (TABLE.format("19-01-15", "20-01-03", "21-01-02"), "line 2: the time '21-01-02' .* two ways"),
+        (FORMS["notes"] + "bob,7,soon\n", "line 14: cannot read 'soon'"),
         (TABLE.format(1, "", 3), "line 5: the time is missing"),
         (CLEAN + "bob,nuts, salted,4\n", "line 7: expected 3 cells, got 4"),
         (CLEAN.partition("\n")[2], "found no user and item among .* give --user.* line 3 repeats 'ann'"),
@@ -118,6 +165,7 @@ def test_agreement_falls_with_a_coarse_index_and_lists_may_come_short(recommend)
     assert (
         recommend.evaluate(fine, histories, 20)[name] > 95 > recommend.evaluate(coarse, histories, 20)[name]
     )
+    assert recommend.evaluate(recommend.Server(model, "IVF20,Flat", nprobe=20), histories, 20)[name] > 95
     assert sorted(fine.top([3, 4], 5000)) == [0, 1, 2, *range(5, 800)]
     assert 0 <= min(coarse.top([3], 5000)) < len(coarse.top([3], 5000)) < 799
 
@@ -130,6 +178,7 @@ def test_mistakes_end_with_one_line(recommend, shop, tmp_path, capsys):
         "--out must name a file other than the data": ["train", shop, "--out", shop],
         "no column 'when' for --time": ["train", shop, "--time", "when", "--out", tmp_path / "m.pt"],
         "cannot build the index": ["train", shop, "--index", "Fast", "--out", tmp_path / "m.pt"],
+        "--nprobe needs an IVF index": ["train", shop, "--nprobe", "4", "--out", tmp_path / "m.pt"],
         "not a model": ["top", shop],
     }
     for message, words in mistakes.items():

@@ -1,6 +1,7 @@
 """``somcaps train``."""
 
 import argparse
+import re
 from contextlib import nullcontext
 from dataclasses import fields
 from typing import Any
@@ -16,7 +17,7 @@ from somcaps.training.recipe import DATASETS, MODELS, OWN, PRECISIONS, Recipe
 from somcaps.training.text import quoted
 
 _PUBLISHED_ONLY = ("dataset", "data", "recipe", "model")
-_OWN_ONLY = ("backbone", "fine_tune", "image_size", "label_column", "skip_unreadable")
+_OWN_ONLY = ("backbone", "fine_tune", "image_size", "pixel_range", "label_column", "skip_unreadable")
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -26,6 +27,14 @@ def _option(text: str) -> tuple[str, Any]:
     return name.strip().replace("-", "_"), options.parse(value)
 
 
+def _size(text: str) -> int | tuple[int, ...]:
+    try:
+        sides = tuple(int(side) for side in re.split("[xX,]", text, maxsplit=1))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be N or HEIGHTxWIDTH, such as 72x128, got {text!r}") from None
+    return sides[0] if len(sides) == 1 else sides
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": "store_true", "default": None}
     own = parser.add_argument_group("your own images")
@@ -33,7 +42,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("path", nargs="?", metavar="PATH", help="a folder for each class, a table of labels, or an .npz file")
     add("--backbone", metavar="NAME_OR_FOLDER", help="a pretrained model, such as facebook/dinov2-small")
     add("--fine-tune", **switch, help="train the backbone too")
-    add("--image-size", type=int, metavar="N", help="default: the backbone's, or at most about 48")
+    about = "a side, or a height and a width such as 72x128 (default: the backbone's, or at most about 48)"
+    add("--image-size", type=_size, metavar="N_OR_HxW", help=about)
+    about = "the stored numbers that stand for black and for white (default: the whole range of their type)"
+    add("--pixel-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help=about)
     _flags.add_label_column(own)
     _flags.add_skip(own)
 

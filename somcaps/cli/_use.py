@@ -13,7 +13,7 @@ from pathlib import Path
 
 from somcaps.cli import _flags
 from somcaps.datasets import DataError, DataWarning
-from somcaps.datasets._own.types import TEST, VALIDATION
+from somcaps.datasets.own import TEST, VALIDATION
 from somcaps.training import Prediction, data, drawing, load_model, reconstructions
 from somcaps.training.checkpoint import load_finished
 from somcaps.training.classifier import DecodingClassifier

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from somcaps.datasets._catalogue import CIFAR10
 from somcaps.datasets._reading import (
-    as_split,
+    as_dataset,
     check_labels,
     check_start,
-    chunks,
     find_file,
     find_files,
     open_data,
+    read_up_to,
 )
-from somcaps.datasets._types import DataError, Dataset, Split
+from somcaps.datasets._types import DataError, Dataset
 
 CIFAR_HINT = (
     "unpack cifar-10-binary.tar.gz or cifar-10-python.tar.gz from https://www.cs.toronto.edu/~kriz/cifar.html"
@@ -44,23 +44,16 @@ def read_cifar(root: Path) -> Dataset:
     batches = [read(path) for path in paths]
     # Either version is read into the records of the binary one, so one set of checksums serves both.
     checksums = tuple(hashlib.sha256(np.ascontiguousarray(batch).data).hexdigest() for batch in batches)
-    return Dataset(
-        name=CIFAR10.name,
-        train=_join(batches[:-1]),
-        test=_join(batches[-1:]),
-        classes=CIFAR10.classes,
-        source=str(paths[0].parent),
-        is_sample=False,
-        canonical=checksums == CIFAR10.checksums,
-    )
+    arrays = []
+    for split in (batches[:-1], batches[-1:]):
+        arrays.append(np.concatenate([records[:, 1:] for records in split]).reshape(-1, 3, 32, 32))
+        arrays.append(np.concatenate([records[:, 0] for records in split]))
+    return as_dataset(CIFAR10, paths[:4], arrays, checksums == CIFAR10.checksums)
 
 
 def _contents(path: Path, limit: int) -> bytearray:
     with open_data(path) as stream:
-        values = bytearray()
-        for chunk in chunks(stream, limit):
-            values += chunk
-        if stream.read(1):
+        if len(values := read_up_to(stream, limit + 1)) > limit:
             raise DataError(f"{path}: too long: over the limit of {_MAX_RECORDS:,} images a file")
     return values
 
@@ -116,8 +109,3 @@ def _read_pickle(path: Path) -> NDArray[np.uint8]:
         raise DataError(f"{path}: damaged, or not a batch of CIFAR-10's Python version: {cause}") from None
     check_labels(path, labels, CIFAR10)
     return np.column_stack([labels.astype(np.uint8), pixels])
-
-
-def _join(batches: list[NDArray[np.uint8]]) -> Split:
-    images = np.concatenate([records[:, 1:] for records in batches])
-    return as_split(images.reshape(-1, 3, 32, 32), np.concatenate([records[:, 0] for records in batches]))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from somcaps.datasets._reading import check_start, chunks, open_data
+from somcaps.datasets._reading import check_start, chunks, open_data, read_up_to
 from somcaps.datasets._types import DataError
 
 MAX_BYTES = 256 << 20
@@ -48,9 +48,9 @@ def read_idx(path: Path, axes: int) -> NDArray[np.uint8]:
             # Measure first, so that a false claim never costs a large allocation.
             _check_size(path, size, sum(map(len, chunks(stream, size + 1))))
             stream.seek(len(header(shape)))
-        values = _fill(stream, size)
-        _check_size(path, size, len(values) + len(stream.read(1)))
-    return values.reshape(shape)
+        values = read_up_to(stream, size + 1)
+    _check_size(path, size, len(values))
+    return np.frombuffer(values, np.uint8).reshape(shape)
 
 
 def stream_idx(path: Path) -> tuple[int, Iterator[NDArray[np.uint8]]]:
@@ -96,15 +96,6 @@ def _read_header(path: Path, stream: BufferedIOBase, axes: int, limit: int = MAX
         )
     stream.seek(length)
     return shape
-
-
-def _fill(stream: BufferedIOBase, size: int) -> NDArray[np.uint8]:
-    """Return the next ``size`` bytes, or fewer if the stream ends first."""
-    array, end = np.empty(size, np.uint8), 0
-    for chunk in chunks(stream, size):
-        array[end : end + len(chunk)] = np.frombuffer(chunk, np.uint8)
-        end += len(chunk)
-    return array[:end]
 
 
 def _check_size(path: Path, claimed: int, found: int) -> None:

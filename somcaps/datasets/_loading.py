@@ -14,7 +14,10 @@ from somcaps.datasets._cifar import CIFAR_HINT, read_cifar
 from somcaps.datasets._download import Unavailable
 from somcaps.datasets._idx import checksum
 from somcaps.datasets._mnist import read_mnist
-from somcaps.datasets._reading import as_split, check_labels, find_file, find_files
+from somcaps.datasets._own.levels import Levels, Unreadable
+from somcaps.datasets._own.npz import read_npz
+from somcaps.datasets._own.packed import read_pixel_tables
+from somcaps.datasets._reading import as_dataset, find_file, find_files
 from somcaps.datasets._smallnorb import SMALLNORB_HINT, read_smallnorb
 from somcaps.datasets._types import DataError, Dataset, SampleWarning
 
@@ -95,25 +98,24 @@ def _read_folder(entry: Entry, folder: str) -> Dataset:
 
 def _read_repacked(entry: Entry, root: Path) -> Dataset | None:
     """Return the data set from Keras's .npz file or Kaggle's two tables, if they are there under its name."""
-    from somcaps.datasets._own.npz import read_npz
-    from somcaps.datasets._own.packed import read_pixel_tables
-
+    found, paths = None, [find_file(root, f"{entry.name}_{split}.csv") for split in ("train", "test")]
     if archive := find_file(root, f"{entry.name}.npz"):
-        found = read_npz(archive)
-    elif all(tables := [find_file(root, f"{entry.name}_{split}.csv") for split in ("train", "test")]):
-        found = read_pixel_tables([table for table in tables if table])
-    else:
+        found, paths = read_npz(archive), [archive] * 2
+    elif all(paths):
+        found = read_pixel_tables(list(filter(None, paths)))
+    if found is None:
         return None
-    splits = []
+    arrays = []
     for split in ("train", "test"):
         examples = list(found.parts.get(split, ()))
         if not examples or not all(each.label.isdecimal() for each in examples):
             raise DataError(f"{found.source}: expected a {split} split whose labels are numbers")
-        labels = np.array([min(int(each.label), 2**31) for each in examples])
-        check_labels(Path(found.source), labels, entry)
-        splits.append(as_split(np.stack([each.picture for each in examples]), labels))
-    if splits[0].images.shape[1:] != splits[1].images.shape[1:]:
-        raise DataError(f"{found.source}: the training and test images differ in size")
-    arrays = [array.byte().numpy() for images, labels in splits for array in (images[:, 0], labels)]
-    canonical = tuple(map(checksum, arrays)) == entry.checksums
-    return Dataset(entry.name, splits[0], splits[1], entry.classes, found.source, False, canonical)
+        try:
+            arrays.append(np.stack([Levels().eight_bits(each.picture) for each in examples]))
+        except Unreadable as error:
+            raise DataError(f"{found.source}: {error}") from None
+        arrays.append(np.array([min(int(each.label), 2**31) for each in examples]))
+    as_idx = [(array[:, 0] if array.ndim > 1 else array).astype(np.uint8) for array in arrays]
+    canonical = tuple(map(checksum, as_idx)) == entry.checksums
+    dataset = as_dataset(entry, [path for path in paths if path for _ in range(2)], arrays, canonical)
+    return dataclasses.replace(dataset, source=found.source)

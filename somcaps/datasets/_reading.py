@@ -3,7 +3,7 @@
 import gzip
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from somcaps.datasets._catalogue import Entry
-from somcaps.datasets._types import DataError, Split
+from somcaps.datasets._types import DataError, Dataset, Split
 
 CHUNK_BYTES = 1 << 20
 
@@ -23,16 +23,10 @@ def find_file(folder: Path, name: str) -> Path | None:
     """Return the file in ``folder`` that has any usual spelling of ``name``."""
     for stem in (name, name.replace("-idx", ".idx")):
         # Kaggle's archives put each file in a folder of its own name.
-        for path in (
-            folder / stem,
-            folder / f"{stem}.gz",
-            folder / name / stem,
-            folder / stem / name,
-            folder / stem / stem,
-        ):
+        for path in (stem, f"{stem}.gz", f"{name}/{stem}", f"{stem}/{name}", f"{stem}/{stem}"):
             # Unlike Path.is_file before Python 3.14, this does not raise for a folder we may not enter.
-            if os.path.isfile(path):
-                return path
+            if os.path.isfile(folder / path):
+                return folder / path
     return None
 
 
@@ -73,6 +67,14 @@ def chunks(stream: BufferedIOBase, limit: int) -> Iterator[bytes]:
         yield chunk
 
 
+def read_up_to(stream: BufferedIOBase, limit: int) -> bytearray:
+    """Return at most ``limit`` bytes. Memory is taken only for those that are there."""
+    values = bytearray()
+    for chunk in chunks(stream, limit):
+        values += chunk
+    return values
+
+
 def misdownloaded(start: bytes) -> str | None:
     """Return which common result of a failed download a file's first bytes show, if any."""
     if not start:
@@ -100,7 +102,26 @@ def check_labels(path: Path, labels: NDArray[Any], entry: Entry) -> None:
         )
 
 
-def as_split(images: NDArray[np.uint8], labels: NDArray[Any]) -> Split:
-    """Return the arrays as a :class:`Split`, adding a channel axis to images that have none."""
-    pixels = torch.from_numpy(images).view(len(images), -1, *images.shape[-2:])
-    return Split(pixels, torch.from_numpy(labels.astype(np.int64)))
+def check_shapes(paths: Sequence[Path], shapes: Sequence[tuple[int, ...]]) -> None:
+    """Refuse training images and labels, and test images and labels, that do not belong together."""
+    for at in (0, 2):
+        if (images := shapes[at][0]) != (labels := shapes[at + 1][0]):
+            raise DataError(
+                f"{paths[at + 1]}: has {labels:,} labels, but {paths[at].name} has {images:,} images"
+            )
+    train, test = (" x ".join(map(str, shape[1:])) for shape in shapes[::2])
+    if train != test:
+        raise DataError(f"{paths[2]}: its images are {test}, but those in {paths[0].name} are {train}")
+
+
+def as_dataset(
+    entry: Entry, paths: Sequence[Path], arrays: Sequence[NDArray[Any]], canonical: bool
+) -> Dataset:
+    """Return the data set of training images and labels and test images and labels, read from ``paths``."""
+    check_shapes(paths, [array.shape for array in arrays])
+    splits = []
+    for path, images, labels in zip(paths[1::2], arrays[::2], arrays[1::2], strict=True):
+        check_labels(path, labels, entry)
+        pixels = torch.from_numpy(images).view(len(images), -1, *images.shape[-2:])
+        splits.append(Split(pixels, torch.from_numpy(labels.astype(np.int64))))
+    return Dataset(entry.name, splits[0], splits[1], entry.classes, str(paths[0].parent), False, canonical)

@@ -13,15 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from somcaps.datasets._catalogue import SMALLNORB
-from somcaps.datasets._reading import (
-    as_split,
-    check_labels,
-    check_start,
-    chunks,
-    find_file,
-    find_files,
-    open_data,
-)
+from somcaps.datasets._reading import as_dataset, check_start, find_file, find_files, open_data, read_up_to
 from somcaps.datasets._types import DataError, Dataset
 
 SMALLNORB_HINT = "fetch its dat and cat files from https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"
@@ -40,9 +32,7 @@ def _read(path: Path, dtype: str, axes: int, contents: str) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if min(shape) < 1 or size > MAX_BYTES:
             raise DataError(f"{path}: its header claims shape {shape}: empty, or over {MAX_BYTES >> 20} MiB")
-        values = bytearray()
-        for chunk in chunks(stream, size + 1):
-            values += chunk
+        values = read_up_to(stream, size + 1)
     if len(values) != size:
         fault = "cut short" if len(values) < size else "too long"
         raise DataError(f"{path}: {fault}: its header claims {size:,} bytes")
@@ -52,23 +42,13 @@ def _read(path: Path, dtype: str, axes: int, contents: str) -> NDArray[Any]:
 def read_smallnorb(root: Path) -> Dataset:
     """Return the smallNORB that is in or under ``root``, with its ``info`` where those files are there."""
     paths = find_files(root, SMALLNORB, f"; {SMALLNORB_HINT}")
-    splits, info = [], {}
+    kinds = [("u1", 4, "images"), ("<i4", 1, "labels")] * 2
+    arrays = [_read(path, *kind) for path, kind in zip(paths, kinds, strict=True)]
+    dataset = as_dataset(SMALLNORB, paths, arrays, False)
     for name, at in (("train", 0), ("test", 2)):
-        images, labels = _read(paths[at], "u1", 4, "images"), _read(paths[at + 1], "<i4", 1, "labels")
-        if len(labels) != len(images):
-            raise DataError(
-                f"{paths[at + 1]}: has {len(labels):,} labels, "
-                f"but {paths[at].name} has {len(images):,} images"
-            )
-        check_labels(paths[at + 1], labels, SMALLNORB)
-        splits.append(as_split(images, labels))
         if path := find_file(paths[at].parent, SMALLNORB.files[at].replace("-dat.", "-info.")):
             views = _read(path, "<i4", 2, "viewpoints")
-            if views.shape != (len(images), 4):
-                raise DataError(f"{path}: must have shape ({len(images)}, 4), got {views.shape}")
-            info[name] = torch.from_numpy(views.astype(np.int64))
-    train, test = (tuple(split.images.shape[1:]) for split in splits)
-    if train != test:
-        raise DataError(f"{paths[2]}: its images are {test}, but those in {paths[0].name} are {train}")
-    source = str(paths[0].parent)
-    return Dataset(SMALLNORB.name, splits[0], splits[1], SMALLNORB.classes, source, False, False, info)
+            if views.shape != (len(arrays[at]), 4):
+                raise DataError(f"{path}: must have shape ({len(arrays[at])}, 4), got {views.shape}")
+            dataset.info[name] = torch.from_numpy(views.astype(np.int64))
+    return dataset

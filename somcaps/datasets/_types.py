@@ -25,7 +25,7 @@ class DataError(Message):
 
 
 class DataWarning(Message, UserWarning):
-    """The data can be used, but something in it was passed over or may mislead."""
+    """The data can be used, but something in it was skipped or may mislead."""
 
 
 class SampleWarning(UserWarning):

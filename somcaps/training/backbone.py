@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from torch.nn import functional as F
 from somcaps._checks import check_number
 from somcaps._extras import need
 from somcaps.training.error import TrainingError
+from somcaps.training.processors import preparation
 from somcaps.training.recipe import Coarse, Recipe
 
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 # A configuration can name code to fetch and run. A stored one is never allowed to.
 _CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
 
@@ -60,20 +61,33 @@ class Pretrained(nn.Module):
         """Return the model's own features, with their channels first."""
         if images.is_meta:  # a net's outline needs only the shape, and not every model runs there
             return images.new_empty(len(images), self.description["width"], *self.description["grid"])
+        if self.description.get("bgr"):
+            images = images.flip(1)
         pixels = ((images - self.mean) / self.std).contiguous()
         features = self.model(pixel_values=pixels, **self._options).last_hidden_state
-        return self._as_map(features, images.shape[-1]) if features.dim() == 3 else features
+        if features.dim() == 3:
+            return self._as_map(features, *images.shape[2:])
+        return features.movedim(3, 1) if self.description.get("channels_last") else features
 
-    def _as_map(self, tokens: Tensor, size: int) -> Tensor:
+    def _grid(self, count: int, height: int, width: int) -> tuple[int, int]:
+        """Return the rows and columns of patches among ``count`` tokens."""
+        patch, side = getattr(self.model.config, "patch_size", None), math.isqrt(count)
+        if isinstance(patch, int) and 0 < (height // patch) * (width // patch) <= count:
+            return height // patch, width // patch  # the others are a class token and registers
+        if height == width:
+            return side, side
+        for stride in (4, 8, 16, 32, 64):  # a model that merges its patches, as Swin does
+            if math.prod(grid := (math.ceil(height / stride), math.ceil(width / stride))) == count:
+                return grid
+        raise ValueError(f"its {count} tokens fit no grid; try a square --image-size")
+
+    def _as_map(self, tokens: Tensor, height: int, width: int) -> Tensor:
         """Put the patch tokens on their grid, and add the class token, if there is one, to each."""
-        side = math.isqrt(tokens.shape[1])
-        patch = getattr(self.model.config, "patch_size", None)
-        if isinstance(patch, int) and 0 < size // patch <= side:  # registers can outnumber a row of patches
-            side = size // patch
-        patches = tokens[:, -side * side :]
-        if tokens.shape[1] > side * side:
+        rows, columns = self._grid(tokens.shape[1], height, width)
+        patches = tokens[:, -rows * columns :]
+        if tokens.shape[1] > rows * columns:
             patches = patches + tokens[:, :1]
-        return patches.transpose(1, 2).unflatten(2, (side, side))
+        return patches.transpose(1, 2).unflatten(2, (rows, columns))
 
 
 @contextmanager
@@ -95,32 +109,8 @@ def _first_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def _preprocessor(transformers: Any, name: str, config: Any) -> dict[str, Any]:
-    """Return the model's own image settings. Its image processor would need torchvision."""
-    if own := getattr(config, "pretrained_cfg", None):  # a timm model
-        return {"image_mean": own["mean"], "image_std": own["std"], "size": own["input_size"][-1]}
-    try:
-        return transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-    except OSError:
-        if not os.path.isdir(name):
-            raise
-        return {}
-
-
-def _own_size(settings: dict[str, Any], config: Any) -> int:
-    cropped = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-    size = cropped or settings.get("size") or getattr(config, "image_size", 224)
-    if isinstance(size, dict):
-        size = size.get("height") or size.get("shortest_edge") or 224
-    return int(size[0] if isinstance(size, (list, tuple)) else size)
-
-
-def _three(values: Any) -> list[float]:
-    return [float(value) for value in (values if isinstance(values, (list, tuple)) else [values] * 3)]
-
-
-def download(name: str, side: int | None, frozen: bool) -> tuple[Pretrained, int]:
-    """Return the model of this name on the hub or in this folder, and ``side``, or else its own."""
+def download(name: str, size: tuple[int, int] | None, frozen: bool) -> tuple[Pretrained, tuple[int, int]]:
+    """Return the model of this name on the hub or in this folder, and ``size``, or else its own."""
     place = os.path.expanduser(name)
     if not os.path.isdir(place) and (os.path.isabs(place) or place.startswith(".") or os.path.exists(place)):
         raise TrainingError(f"--backbone {name}: no such folder")
@@ -134,25 +124,29 @@ def download(name: str, side: int | None, frozen: bool) -> tuple[Pretrained, int
             vision = getattr(model, "vision_model", model)
             if "pixel_values" not in inspect.signature(vision.forward).parameters:
                 raise ValueError(f"it is a {model.config.model_type} model, which takes no images")
-            settings = _preprocessor(transformers, place, model.config)
+            scaling, own_size = preparation(transformers, place, vision.config)
         except Exception as error:  # the hub, the files and each architecture fail in their own ways
             raise TrainingError(f"--backbone {name}: cannot be loaded: {_first_line(error)}") from error
     if missing := sorted(
         key for key in report["missing_keys"] if not ("pooler" in key or "mask_token" in key)
     ):
         raise TrainingError(f"--backbone {name}: its files lack {len(missing)} weights, such as {missing[0]}")
-    normalised = settings.get("do_normalize", True)
-    scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
-    mean, std = (_three(settings.get(key) or _IMAGENET[key]) for key in _IMAGENET)
-    description = {
-        "config": model.config.to_json_string(use_diff=False),
-        "mean": [value / scale if normalised else 0.0 for value in mean],
-        "std": [(value if normalised else 1.0) / scale for value in std],
-        "transformers": str(transformers.__version__),
-    }
-    backbone, side = Pretrained(model, description, frozen=frozen), side or _own_size(settings, vision.config)
-    description["width"], *description["grid"] = _map_shape(backbone, name, (3, side, side))
-    return backbone, side
+    config = model.config.to_json_string(use_diff=False)
+    description = scaling | {"config": config, "transformers": str(transformers.__version__)}
+    backbone, size = Pretrained(model, description, frozen=frozen), size or own_size
+    shape = _map_shape(backbone, name, (3, *size))
+    if _has_channels_last(backbone.model, shape, size):
+        description["channels_last"], shape = True, [shape[2], *shape[:2]]
+    description["width"], *description["grid"] = shape
+    return backbone, size
+
+
+def _has_channels_last(model: nn.Module, shape: list[int], size: tuple[int, int]) -> bool:
+    """Go by what timm says of its model, or else by which two axes have the image's proportions."""
+    if layout := getattr(getattr(model, "timm_model", None), "output_fmt", None):
+        return layout == "NHWC"
+    first, last = (abs(math.log(rows / columns * size[1] / size[0])) for rows, columns in pairwise(shape))
+    return first < last
 
 
 def rebuild(description: dict[str, Any], *, frozen: bool) -> Pretrained:
@@ -181,5 +175,9 @@ def _map_shape(backbone: Pretrained, name: str, image_shape: tuple[int, ...]) ->
         ) from error
     if not torch.allclose(first, second, atol=1e-3 * float(first.std())):
         raise TrainingError(f"--backbone {name}: its features are random or not finite, so it cannot be used")
+    if first.dim() != 4:
+        raise TrainingError(
+            f"--backbone {name}: gives no feature map, but features of shape {tuple(first.shape)}"
+        )
     backbone.train()
     return list(first.shape[1:])

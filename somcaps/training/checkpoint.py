@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from somcaps import EMRouting
 from somcaps._checks import check_flag, check_int, check_number
-from somcaps.datasets._catalogue import CATALOGUE, MNIST
-from somcaps.datasets._own.pictures import describe
+from somcaps.datasets.own import CATALOGUE
 from somcaps.training import backbone, nets
 from somcaps.training.classifier import Classifier
+from somcaps.training.decoding import describe
 from somcaps.training.error import TrainingError
 from somcaps.training.folders import CHECKPOINT, WEIGHTS, write
 from somcaps.training.optimizer import make_optimizer
@@ -92,7 +92,7 @@ def _layout(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dty
 def _upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a checkpoint of an earlier format as one of the present format."""
     if version == 1:  # which knew only the published data sets
-        classes = CATALOGUE.get(stored["recipe"]["dataset"], MNIST).classes
+        classes = CATALOGUE.get(stored["recipe"]["dataset"], CATALOGUE["mnist"]).classes
         if stored["num_classes"] != len(classes):
             raise ValueError(f"num_classes must be {len(classes)}, got {stored['num_classes']!r}")
         added = {"classes": list(classes), "backbone": None, "held_out_fingerprint": None}
@@ -142,7 +142,7 @@ def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
             _build(recipe, shape, classes, about) if own is None else nets.wrap(recipe, shape, classes, own)
         )
     nets.check_size(model, recipe, shape)
-    if stored["preprocessing"] != describe(shape):
+    if stored["preprocessing"] != describe(shape, recipe.pixel_range):
         raise ValueError("its preprocessing is not the one that somcaps has")
     for name, module in model.named_modules() if own is None else ():
         if isinstance(module, EMRouting):  # somcaps 0.1 had another rule, whose state dict has no version

@@ -13,11 +13,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from somcaps._checks import check_flag
-from somcaps.datasets._own import decoding, pictures
+from somcaps.datasets.own import Levels, reading_pictures, unlabelled, upright
 from somcaps.models import CapsNet
 from somcaps.models.reference import DecodingCapsNet
 from somcaps.routed import Routed
-from somcaps.training import drawing, inputs
+from somcaps.training import decoding, drawing
 from somcaps.training.error import TrainingError
 from somcaps.training.evaluation import Evaluation
 from somcaps.training.exporting import to_onnx
@@ -42,6 +42,7 @@ class Classifier(nn.Module):
     Attributes:
         classes: The name of each output.
         image_shape: The channels, height and width that it takes.
+        pixel_range: The stored numbers that it takes for black and for white, if training named them.
         metrics: From `fit`, what ``metrics.json`` holds.
         logit_scale: What takes its scores to logits. It is 1, unless the model trained with the margin loss.
     """
@@ -50,11 +51,12 @@ class Classifier(nn.Module):
     image_shape: Any
     metrics: dict[str, Any] | None = None
     logit_scale: float = 1.0
+    pixel_range: tuple[float, float] | None = None
 
     @property
     def preprocessing(self) -> dict[str, Any]:
         """How a picture becomes the model's input."""
-        return pictures.describe(self.image_shape)
+        return decoding.describe(self.image_shape, self.pixel_range)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -67,8 +69,8 @@ class Classifier(nn.Module):
                 module.training = mode
 
     def _read(self, images: Any, skip_unreadable: bool) -> decoding.Decoded:
-        found = decoding.decode(inputs.unlabelled(images, self.image_shape[0]), self.image_shape)
-        decoding.report("images", found.failures, skip=skip_unreadable)
+        found = decoding.decode(unlabelled(images, self.image_shape[0]), self.image_shape, self.pixel_range)
+        decoding.report("images", [found], skip=skip_unreadable)
         return found
 
     def probabilities(self, images: Any) -> Tensor:
@@ -81,7 +83,7 @@ class Classifier(nn.Module):
         """Return the most probable class of each image.
 
         Args:
-            images: A file, a folder, a Pillow image, an array or a tensor, or a list of them.
+            images: A path, bytes, an open file, a Pillow image, an array or a tensor, or a list of them.
             skip_unreadable: Warn of files that cannot be read, in place of raising `DataError`.
         """
         found = self._read(images, skip_unreadable)
@@ -114,14 +116,14 @@ class Classifier(nn.Module):
 
     def regions(self, image: Any) -> Image.Image:
         """Return one image beside a copy that is lit where its capsules voted for the predicted class."""
-        examples = list(inputs.unlabelled(image, self.image_shape[0]))
+        examples = list(unlabelled(image, self.image_shape[0]))
         if len(examples) != 1:
             raise ValueError(f"image must be one image, got {len(examples)}")
         pixels = self._read([examples[0].picture], False).images.read()
         with self._evaluating():
             votes, logits = self._votes(pixels.to(device_of(self)) / 255)
-        with pictures.quiet_pillow():
-            photo = pictures.upright(examples[0].picture)
+        with reading_pictures():
+            photo = upright(examples[0].picture, Levels(self.pixel_range))
         if isinstance(photo, np.ndarray):
             photo = Image.fromarray(photo.transpose(1, 2, 0) if len(photo) == 3 else photo[0]).convert("RGB")
         chance, best = logits.softmax(0).max(0)

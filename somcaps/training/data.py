@@ -2,11 +2,10 @@
 
 import os
 import random
-import unicodedata
 import warnings
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -15,15 +14,14 @@ import torch
 
 from somcaps import datasets
 from somcaps.datasets import DataError, DataWarning, Split
-from somcaps.datasets._own import decoding
-from somcaps.datasets._own.decoding import Decoded
-from somcaps.datasets._own.discovery import discover
-from somcaps.datasets._own.types import TEST, TRAIN, VALIDATION, Collection, Example, Stream, some
+from somcaps.datasets.own import TEST, TRAIN, VALIDATION, Collection, Example, labelled, some
+from somcaps.training import decoding
+from somcaps.training.decoding import Decoded
 from somcaps.training.defaults import SIDE
+from somcaps.training.labels import classes_of, warn_of_classes
 from somcaps.training.recipe import CUSTOM, MAX_SIDE, MIN_SIDE, OWN, VALIDATION_SHARE, Recipe
 from somcaps.training.task import Part, Task, batches, for_scoring, make_task
 
-MAX_CLASSES = 10_000
 # More would only take images from training: the standard error of an accuracy is then under 0.7%.
 MAX_VALIDATION = 5000
 
@@ -84,7 +82,7 @@ def load(
         )
     if source is None:
         raise DataError("this run was trained on images from Python, so they have to be given again")
-    found = source if isinstance(source, Collection) else discover(source, recipe.label_column)
+    found = source if isinstance(source, Collection) else labelled(source, None, recipe.label_column)
     return _load_own(recipe, found, shape, progress)
 
 
@@ -99,13 +97,16 @@ def _load_own(recipe: Recipe, found: Collection, shape: tuple[int, ...] | None, 
         flag = recipe.watches.replace("_", "-")
         raise DataError(f"{found.source}: --{flag} needs a validation split, so raise --validation-share")
     if all(isinstance(part, list) for part in parts.values()):  # say so before the long wait
-        _classes(found, {name: [each.label for each in part] for name, part in parts.items()}, recipe)
+        classes_of(found, {name: [each.label for each in part] for name, part in parts.items()}, recipe)
 
     shape = shape or _shape(parts[TRAIN], recipe)
-    decoded = {name: decoding.decode(part, shape, progress=progress) for name, part in parts.items()}
+    decoded = {
+        name: decoding.decode(part, shape, recipe.pixel_range, progress=progress)
+        for name, part in parts.items()
+    }
     skipped = [line for part in decoded.values() for line in part.failures]
-    decoding.report(found.source, skipped, skip=recipe.skip_unreadable)
-    classes = _classes(found, {name: part.labels for name, part in decoded.items()}, recipe)
+    decoding.report(found.source, decoded.values(), skip=recipe.skip_unreadable)
+    classes = classes_of(found, {name: part.labels for name, part in decoded.items()}, recipe)
 
     chosen = {name: (part, list(range(len(part.labels)))) for name, part in decoded.items()}
     if VALIDATION not in chosen and recipe.validation_share:
@@ -114,7 +115,7 @@ def _load_own(recipe: Recipe, found: Collection, shape: tuple[int, ...] | None, 
             name: value for name, value in chosen.items() if name != TRAIN
         }
     _warn_of_leaks(found.source, chosen)
-    _warn_of_classes(found.source, Counter(decoded[TRAIN].labels), recipe)
+    warn_of_classes(found.source, Counter(decoded[TRAIN].labels), recipe)
 
     index = {name: at for at, name in enumerate(classes)}
     made = {
@@ -129,12 +130,21 @@ def _load_own(recipe: Recipe, found: Collection, shape: tuple[int, ...] | None, 
     return Data(task, scored, classes, found.source, names, skipped)
 
 
+@dataclass(frozen=True)
+class _First:
+    examples: Iterable[Example]
+    count: int
+
+    def __iter__(self) -> Iterator[Example]:
+        return islice(self.examples, self.count)
+
+
 def _limited(examples: Iterable[Example], limit: int | None) -> Iterable[Example]:
     """Return the first images. Files are listed class by class, so there the classes take turns."""
     if limit is None:
         return examples
     if not isinstance(examples, list):
-        return Stream(lambda: islice(examples, min(limit, 2**62)))
+        return _First(examples, min(limit, 2**62))
     seen: Counter[str] = Counter()
     turns = []
     for at, example in enumerate(examples):
@@ -148,39 +158,9 @@ def _shape(examples: Iterable[Example], recipe: Recipe) -> tuple[int, int, int]:
     keep = recipe.model == CUSTOM and any(
         isinstance(each.picture, np.ndarray) for each in islice(examples, 1)
     )
-    channels, height, width = decoding.natural_shape(examples, *((MAX_SIDE, 1) if keep else (SIDE, MIN_SIDE)))
-    return channels, recipe.image_size or height, recipe.image_size or width
-
-
-def _classes(found: Collection, labels: dict[str, list[str]], recipe: Recipe) -> tuple[str, ...]:
-    """Return the classes in order, if a net can be trained on these labels and scored on them."""
-    source, counts = found.source, Counter(labels[TRAIN])
-    for name, part in labels.items():
-        if not part:
-            raise DataError(f"{source}: the {name} split has no images")
-        if strangers := sorted(set(part) - counts.keys()):
-            raise DataError(f"{source}: the {name} split has classes that training lacks: {some(strangers)}")
-    if len(counts) < 2:
-        raise DataError(f"{source}: training needs at least 2 classes, got only {some(counts)}")
-    if len(counts) > MAX_CLASSES:
-        raise DataError(f"{source}: has {len(counts):,} classes, over the limit of {MAX_CLASSES:,}")
-    if lonely := sorted(name for name, count in counts.items() if count == 1):
-        remedy = "raise --limit" if recipe.limit else "add images or remove the class"
-        raise DataError(
-            f"{source}: a class needs at least 2 images, but {some(lonely)} has only one; {remedy}"
-        )
-    if found.classes is not None:
-        if strangers := sorted(counts.keys() - set(found.classes)):
-            raise DataError(f"{source}: has labels that are not among the named classes: {some(strangers)}")
-        if twice := [name for name, count in Counter(found.classes).items() if count > 1]:
-            raise DataError(f"{source}: the named classes must differ, but {some(twice)} is there twice")
-        return found.classes
-    if not (found.numbered and all(name.removeprefix("-").isdecimal() for name in counts)):
-        return tuple(sorted(counts))
-    numbers = sorted(counts, key=int)
-    if recipe.model == CUSTOM and int(numbers[0]) >= 0 and int(numbers[-1]) < MAX_CLASSES:
-        return tuple(map(str, range(int(numbers[-1]) + 1)))  # so that output i stays label i
-    return tuple(numbers)
+    largest, smallest = (MAX_SIDE, 1) if keep else (SIDE, MIN_SIDE)
+    channels, height, width = decoding.natural_shape(examples, largest, smallest, recipe.pixel_range)
+    return channels, *(recipe.size or (height, width))
 
 
 def stratified(labels: Sequence[str], share: float, seed: int) -> tuple[list[int], list[int]]:
@@ -214,25 +194,6 @@ def _warn_of_leaks(source: str, chosen: dict[str, tuple[Decoded, list[int]]]) ->
                 "images, which flatters the score; remove the duplicates, such as"
             )
             warnings.warn(DataWarning(message, twins), stacklevel=2)
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-
-
-def _warn_of_classes(source: str, counts: Counter[str], recipe: Recipe) -> None:
-    folded = Counter(map(_folded, counts))
-    # Single letters differ by case on purpose.
-    if alike := sorted((name for name in counts if len(name) > 1 and folded[_folded(name)] > 1), key=_folded):
-        warnings.warn(
-            DataWarning(f"{source}: {some(alike)} look alike, but are separate classes"), stacklevel=2
-        )
-    (most, high), *_, (least, low) = counts.most_common()
-    if high >= 5 * low and not recipe.balance:
-        message = (
-            f"{source}: '{most}' has {high:,} images and '{least}' {low:,}; --balance weighs them equally"
-        )
-        warnings.warn(DataWarning(message), stacklevel=2)
 
 
 def absolute(source: Source) -> str | None:

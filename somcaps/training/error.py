@@ -1,6 +1,6 @@
 """The error that ends a run."""
 
-from somcaps.datasets._types import Message
+from somcaps.datasets.own import Message
 
 
 class TrainingError(Message):

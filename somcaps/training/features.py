@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from somcaps.datasets._own.rows import Rows
 from somcaps.training.loop import as_input, device_of
 from somcaps.training.processes import on_all, world
+from somcaps.training.rows import Rows
 from somcaps.training.task import Part, Task, batch_rows
 
 

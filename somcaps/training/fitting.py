@@ -11,9 +11,8 @@ from torch import nn
 
 from somcaps._checks import check_flag
 from somcaps.datasets import DataError
-from somcaps.datasets._own.arrays import as_label
-from somcaps.datasets._own.types import TEST, VALIDATION
-from somcaps.training import inputs, run
+from somcaps.datasets.own import TEST, VALIDATION, as_label, labelled, own_classes
+from somcaps.training import run
 from somcaps.training.classifier import Classifier
 from somcaps.training.data import Source
 from somcaps.training.job import Callback, Job
@@ -44,8 +43,8 @@ def fit(
 
     Args:
         data: A path, as `somcaps train` takes; images, as an array, a tensor or a list of arrays, Pillow
-            images or files; or a ``Dataset`` of (image, label) pairs, which is read once. Channels come
-            first, last or not at all. Pixels are integers, or floats from 0 to 1.
+            images, files or bytes; or a ``Dataset`` of (image, label) pairs, which is read once. Channels
+            come first, last or not at all. Pixels are integers, floats from 0 to 1, or in ``pixel_range``.
         labels: For images, their labels: text, integers or one-hot rows.
         validation_data: A path, an (images, labels) pair or a ``Dataset``. By default, a share of ``data``.
         test_data: Likewise, but by default none.
@@ -113,13 +112,13 @@ def _source(
     data: Any, labels: Any, others: dict[str, Any], classes: tuple[str, ...] | None, label_column: str | None
 ) -> Source:
     others = {name: value for name, value in others.items() if value is not None}
-    if inputs.is_path(data) and labels is None and classes is None and not others:
+    if isinstance(data, (str, os.PathLike)) and labels is None and classes is None and not others:
         return os.fspath(data)  # so that the run can find it again
-    found = inputs.labelled("data", data, labels, classes, label_column)
+    found = labelled(data, labels, label_column, classes)
     parts = dict(found.parts)
     for name, value in others.items():
-        names = classes or inputs.own_classes(value) or found.classes
-        extra = inputs.labelled(f"{name}_data", value, None, names, label_column)
+        names = classes or own_classes(value) or found.classes
+        extra = labelled(value, None, label_column, names, f"{name}_data")
         if name in parts:
             raise DataError(f"{found.source}: has a {name} split of its own, so leave {name}_data out")
         if len(extra.parts) > 1 and name not in extra.parts:

@@ -11,13 +11,13 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from somcaps.datasets import Split
-from somcaps.datasets._own.rows import Rows
 from somcaps.training.augment import distort, reframe
 from somcaps.training.error import TrainingError
 from somcaps.training.objective import Objective, run_model
 from somcaps.training.optimizer import learning_rate
 from somcaps.training.processes import send, world
 from somcaps.training.recipe import CUSTOM, Recipe
+from somcaps.training.rows import Rows
 from somcaps.training.task import Part, Task, batch_rows, batches, in_memory
 
 # Warping blurs. A net that has seen no sharp image makes several times the errors on them.

@@ -36,6 +36,7 @@ def check_size(model: nn.Module, recipe: Recipe, image_shape: tuple[int, ...]) -
 
 
 def _ready(model: Classifier, recipe: Recipe) -> Classifier:
+    model.pixel_range = recipe.pixel_range
     if recipe.loss == "margin":
         model.logit_scale = MARGIN_LOGIT_SCALE
     return model

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from somcaps import CapsuleLayer, PrimaryCaps, ScoreScale, TiedVotes
-from somcaps._checks import check_choice, check_flag, check_int, check_number
+from somcaps._checks import check_choice, check_flag, check_int, check_number, check_pair
 from somcaps.models import ROUTERS, CapsNet, conv_backbone, conv_capsnet, sabour_capsnet, thesis_net
 from somcaps.training import options
 from somcaps.training.photo_net import photo_net
@@ -47,6 +47,15 @@ class Coarse(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         window = [math.ceil(size / self.grid) for size in features.shape[2:]]
         return features if window == [1, 1] else F.avg_pool2d(features, window, ceil_mode=True)
+
+
+def _checked_range(value: Any) -> tuple[float, float]:
+    if not isinstance(value, Collection) or isinstance(value, str) or len(value) != 2:
+        raise TypeError(f"pixel_range must be two numbers, for black and for white, got {value!r}")
+    low, high = (check_number("pixel_range", each) for each in value)
+    if low >= high:
+        raise ValueError(f"pixel_range must run from low to high, got {low:g} to {high:g}")
+    return low, high
 
 
 @dataclass(frozen=True)
@@ -96,7 +105,8 @@ class Recipe:
     # Weigh each image by the inverse of its class's size.
     balance: bool = False
     # For the user's own images. A fine-tuned backbone learns at `backbone_lr_share` of `lr`.
-    image_size: int | None = None
+    image_size: int | tuple[int, int] | None = None
+    pixel_range: tuple[float, float] | None = None
     grid: int = 8
     label_column: str | None = None
     skip_unreadable: bool = False
@@ -149,8 +159,12 @@ class Recipe:
         for name in ("label_column", "backbone"):
             if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value):
                 raise ValueError(f"{name} must be a name, got {value!r}")
-        if self.image_size is not None and check_int("image_size", self.image_size, MIN_SIDE) > MAX_SIDE:
-            raise ValueError(f"image_size must be at most {MAX_SIDE}, got {self.image_size}")
+        if self.image_size is not None:
+            if max(size := check_pair("image_size", self.image_size, MIN_SIDE)) > MAX_SIDE:
+                raise ValueError(f"image_size must be at most {MAX_SIDE}, got {self.image_size}")
+            self._set("image_size", size[0] if size[0] == size[1] else size)
+        if self.pixel_range is not None:
+            self._set("pixel_range", _checked_range(self.pixel_range))
         # Near the top of float32, AdamW raises its own error before any loss can show the divergence.
         if check_number("lr", self.lr, 0, strict=True) > 1e6:
             raise ValueError(f"lr must be at most 1e+06, got {self.lr}")
@@ -174,6 +188,11 @@ class Recipe:
     def watches(self) -> str | None:
         """The name of a setting that acts on the validation loss, if one does."""
         return "keep_best" if self.keep_best else "patience" if self.patience else None
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The height and the width that were asked for."""
+        return None if self.image_size is None else check_pair("image_size", self.image_size)
 
     @property
     def borrows_weights(self) -> bool:

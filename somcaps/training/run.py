@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 import somcaps
 from somcaps.datasets import SampleWarning, Split
-from somcaps.datasets._own.discovery import discover
-from somcaps.datasets._own.types import VALIDATION
+from somcaps.datasets.own import VALIDATION, labelled
 from somcaps.models import CapsNet
 from somcaps.training import backbone, board, checkpoint, epochs, folders, nets, options
 from somcaps.training.classifier import Classifier
@@ -79,9 +78,9 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
         source, base, shape = job.source, None, None
         if recipe.backbone is not None:
             if isinstance(source, str):  # a wrong path should not cost a download
-                source = on_each(discover, source, recipe.label_column)
-            base, side = on_each(backbone.download, recipe.backbone, recipe.image_size, not recipe.fine_tune)
-            shape = 3, side, side
+                source = on_each(labelled, source, None, recipe.label_column)
+            base, size = on_each(backbone.download, recipe.backbone, recipe.size, not recipe.fine_tune)
+            shape = 3, *size
         data, fingerprints = _load(recipe, source, job, shape)
         if recipe.dataset == OWN:
             chosen = adapted(recipe, len(data.task.train.labels), data.image_shape, len(data.classes))
@@ -136,6 +135,14 @@ def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier
         return _finish(run, data, job)
 
 
+def _means_the_same(recipe: Recipe, name: str, value: Any) -> bool:
+    """Tell, say, a list of two sides from the pair that it was stored as."""
+    try:
+        return replace(recipe, **{name: value}) == recipe
+    except (TypeError, ValueError):
+        return False
+
+
 def _continued(run: Run, settings: dict[str, Any], out: Path) -> Recipe:
     """Return the run's recipe, unless the settings contradict it."""
     recipe = run.recipe
@@ -150,7 +157,7 @@ def _continued(run: Run, settings: dict[str, Any], out: Path) -> Recipe:
             raise TrainingError(f"{out / CHECKPOINT}: {error}") from error
         settings = settings | {"options": recipe.options if stored == stored | given else given}
     for name, value in settings.items():
-        if value != getattr(recipe, name):
+        if not _means_the_same(recipe, name, value):
             raise TrainingError(
                 f"{out / CHECKPOINT}: was started with {name}={getattr(recipe, name)!r}, "
                 f"and cannot be resumed with {value!r}; leave the flag out, or start a new run"

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from somcaps.datasets import DataError
-from somcaps.datasets._own import decoding
-from somcaps.datasets._own.rows import Rows
-from somcaps.datasets._own.types import TEST, TRAIN, VALIDATION, some
-from somcaps.training import inputs
+from somcaps.datasets.own import TEST, TRAIN, VALIDATION, labelled, some
+from somcaps.training import decoding
 from somcaps.training.augment import distort
 from somcaps.training.evaluation import Evaluation, tally
 from somcaps.training.loop import score
+from somcaps.training.rows import Rows
 from somcaps.training.task import batches
 
 
@@ -42,10 +41,10 @@ class Sample(NamedTuple):
 
 def labelled_sample(model: Any, data: Any, labels: Any, label_column: str | None, skip: bool) -> Sample:
     """Return the test split of ``data``, else its validation split, else all of it, for a classifier."""
-    collection = inputs.labelled("data", data, labels, None, label_column)
+    collection = labelled(data, labels, label_column)
     split = next(name for name in (TEST, VALIDATION, TRAIN) if name in collection.parts)
-    found = decoding.decode(collection.parts[split], model.image_shape)
-    decoding.report(collection.source, found.failures, skip=skip)
+    found = decoding.decode(collection.parts[split], model.image_shape, model.pixel_range)
+    decoding.report(collection.source, [found], skip=skip)
     if not found.labels:
         raise DataError(f"{collection.source}: has no images to score")
     index = {name: at for at, name in enumerate(model.classes)}

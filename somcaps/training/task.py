@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from somcaps.datasets import DataError, Dataset, Split, overlay_pairs
-from somcaps.datasets._own.rows import Rows
 from somcaps.training.processes import room_for_data
 from somcaps.training.recipe import Recipe
+from somcaps.training.rows import Rows
 
 # MultiMNIST is scored on this many pairs for each held-out digit, always the same ones.
 PAIRS_PER_DIGIT = 5

@@ -58,7 +58,7 @@ def test_the_content_decides_whether_a_file_is_gzipped(tmp_path):
     assert as_files(load("mnist", tmp_path / "unpacked")) == files
 
 
-def test_a_folder_named_like_a_file_is_passed_over(tmp_path):
+def test_a_folder_named_like_a_file_is_skipped(tmp_path):
     write(tmp_path, {name.replace("-idx", ".idx"): data for name, data in tiny_files().items()})
     (tmp_path / TRAIN_IMAGES).mkdir()
     assert as_files(load("mnist", tmp_path)) == tiny_files()

@@ -11,6 +11,7 @@ import torch
 
 from somcaps.datasets import DataError, DataWarning, load
 from somcaps.datasets._own.discovery import discover
+from somcaps.datasets.own import fitted
 from tests.datasets.support import allocating_under, header, idx, norb_files, refused, write
 
 RNG = np.random.default_rng(0)
@@ -100,9 +101,9 @@ def test_an_idx_file_of_the_wrong_length_is_named(tmp_path, size, cause):
         list(discover(tmp_path).parts["train"])
 
 
-def test_a_competition_s_unlabelled_test_table_is_passed_over(tmp_path):
+def test_a_competition_s_unlabelled_test_table_is_skipped(tmp_path):
     unlabelled = b"\n".join(line.partition(b",")[2] for line in as_csv(slice(2)).splitlines())
-    with pytest.warns(DataWarning, match="test.csv: passed over"):
+    with pytest.warns(DataWarning, match="test.csv: skipped"):
         parts = discover(write(tmp_path, {"train.csv": as_csv(slice(6)), "test.csv": unlabelled})).parts
     assert {name: len(list(part)) for name, part in parts.items()} == {"train": 6}
 
@@ -122,6 +123,48 @@ def test_a_bad_row_of_pixels_is_named(tmp_path, end, cause):
         list(discover(path).parts["train"])
 
 
+def pixel_table(folder, header, labels, *, last=True, encoding="utf-8"):
+    rows = [
+        [*image.flat, label] if last else [label, *image.flat]
+        for image, label in zip(IMAGES, labels, strict=True)
+    ]
+    lines = ["Digits, as scanned", *(",".join(map(str, row)) for row in [header, *rows])]
+    (folder / "a.csv").write_text("\n".join(lines), encoding)
+    return folder / "a.csv"
+
+
+PIXEL_NAMES, TWO = [f"pixel_{at // 9}_{at % 9}" for at in range(81)], ["7", "8"] * 3
+
+
+@pytest.mark.parametrize(
+    ("header", "labels", "column", "form"),
+    [
+        ([*PIXEL_NAMES, "digit"], TWO, "Digit", {}),
+        ([*PIXEL_NAMES, "digit"], TWO, None, {"encoding": "utf-16"}),
+        (["digit", *PIXEL_NAMES], TWO, None, {"last": False}),
+        ([*range(81), "y"], TWO, None, {}),
+        (range(82), TWO, "82", {}),
+        ([], TWO, "82", {}),
+        ([], TWO, None, {"last": False}),
+        ([], ["sept", "huit"] * 3, None, {}),
+    ],
+    ids=["named", "odd-one-last", "odd-one-first", "pandas", "all-numbered", "by-number", "bare", "text"],
+)
+def test_a_pixel_is_never_taken_for_the_label(tmp_path, header, labels, column, form):
+    for path in (pixel_table(tmp_path, header, labels, **form), tmp_path):
+        examples = list(discover(path, column).parts["train"])
+        assert [each.label for each in examples] == labels
+        assert np.array_equal([each.picture[0] for each in examples], IMAGES)
+
+
+@pytest.mark.parametrize(
+    ("column", "cause"), [(None, "pass --label-column 1 or 82"), ("digit", "got 'digit'")]
+)
+def test_a_doubt_about_the_label_names_the_flag(tmp_path, column, cause):
+    with refused(path := pixel_table(tmp_path, [], TWO), cause):
+        list(discover(path, column).parts["train"])
+
+
 @pytest.mark.parametrize(
     "arrays",
     [
@@ -138,7 +181,7 @@ def test_every_form_of_npz_gives_the_same_examples(tmp_path, arrays):
     np.savez(tmp_path / "a.npz", **arrays)
     examples = list(discover(tmp_path / "a.npz").parts["train"])
     assert [each.label for each in examples] == [str(label) for label in LABELS]
-    assert np.array_equal([each.picture[0] for each in examples], IMAGES)
+    assert np.array_equal([fitted(each.picture, (1, 9, 9))[0] for each in examples], IMAGES)
 
 
 @pytest.mark.parametrize(

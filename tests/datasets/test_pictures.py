@@ -10,11 +10,11 @@ import torch
 from PIL import Image, ImageCms
 
 from somcaps.datasets import DataError
-from somcaps.datasets._own.arrays import as_pixels, from_memory
-from somcaps.datasets._own.decoding import decode, natural_shape
+from somcaps.datasets._own.arrays import from_memory
 from somcaps.datasets._own.pictures import fitted
-from somcaps.datasets._own.rows import Rows
 from somcaps.datasets._own.types import Example
+from somcaps.training.decoding import decode, natural_shape
+from somcaps.training.rows import Rows
 from tests.datasets.pictures import picture
 from tests.datasets.support import allocating_under
 
@@ -157,14 +157,14 @@ def test_every_unreadable_file_is_listed_with_its_cause(tmp_path):
 )
 def test_every_kind_of_array_gives_the_same_pixels(change):
     (example,) = from_memory("x", [change(pixels(COLOUR))], [0], None)[0]
-    assert np.array_equal(example.picture, pixels(COLOUR))
+    assert np.array_equal(fitted(example.picture, SHAPE), pixels(COLOUR))
 
 
 @pytest.mark.parametrize(
     ("image", "cause"),
     [
         (np.full((4, 4), -0.5), "no mean taken off"),
-        (np.full((4, 4), np.nan), "from 0 to 1, got nan"),
+        (np.full((4, 4), np.nan), "numbers, got nan"),
         (np.full((4, 4), 300), "from 0 to 255, got 300"),
         (np.zeros(9), r"got \(9,\)"),
         (np.zeros((20, 20, 20)), "at most 16 channels"),
@@ -172,7 +172,7 @@ def test_every_kind_of_array_gives_the_same_pixels(change):
 )
 def test_an_array_that_is_no_image_is_refused(image, cause):
     with pytest.raises(DataError, match=cause):
-        as_pixels("x", image)
+        decode(from_memory("x", [image], [0], None)[0], SHAPE)
 
 
 @pytest.mark.parametrize(

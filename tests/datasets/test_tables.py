@@ -52,6 +52,10 @@ FORMS = {
     "from-windows": typed(name="C:\\Users\\me\\images\\{}".format),
     "macos-accents": typed().replace("é", "e\u0301"),
     **{encoding: typed().encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le")},
+    "big-endian": ("\ufeff" + typed()).encode("utf-16-be"),
+    "joined-with-marks": ("\ufeff" + typed()) * 2 + "\x1a",
+    "a-note-of-two-lines": typed('{},"{}","one\ntwo, three"', "file,label,note"),
+    "quotes-in-a-note": typed('{}\t{}\t"Best" of, "all', "file\tlabel\tnote"),
 }
 
 
@@ -87,6 +91,30 @@ def test_a_total_and_images_with_no_row_are_mentioned(root):
     with pytest.warns(DataWarning) as caught:
         assert listing(root) == EXPECTED
     assert ["line 7" in str(caught[0].message), "extra.png" in str(caught[1].message)] == [True, True]
+
+
+def test_so_they_are_when_the_table_itself_is_given(root):
+    (put(root, "images/extra.png") / "labels.csv").write_text(typed(), "utf-8")
+    with pytest.warns(DataWarning, match=r"skipped '.*extra\.png', with no label"):
+        assert listing(root / "labels.csv") == EXPECTED
+
+
+def with_notes(root, *notes):
+    rows = [f"{file}\t{label}\t{note}" for (file, label), note in zip(EXPECTED, notes, strict=True)]
+    (root / "labels.tsv").write_text("\n".join(["file\tlabel\tnote", *rows]), "utf-8")
+    return root / "labels.tsv"
+
+
+@pytest.mark.parametrize("later", ["ok", '"dark', 'a 5" print'])
+def test_an_open_quote_in_an_unused_column_is_refused_by_its_line(root, later):
+    with refused(with_notes(root, "ok", '"blurry', "ok", later, "ok"), "line 3: "):
+        discover(root)
+
+
+def test_two_stray_quotes_that_make_a_sound_cell_get_a_warning(root):
+    with pytest.warns(DataWarning) as caught:
+        discover(with_notes(root, "ok", '"blurry', "ok", 'a print of 5"', "ok"))
+    assert "line 3: a quoted cell takes in 2 more lines that look like rows" in str(caught[0].message)
 
 
 def test_row_numbers_are_not_taken_for_numbered_files(tmp_path):

@@ -4,11 +4,13 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.nn import functional as F
 
-from somcaps.training import backbone, load_model
+from somcaps.training import TrainingError, backbone, fit, load_model
 from tests.training.support import (
     assert_refused,
     assert_same_run,
@@ -32,15 +34,85 @@ def hub(tmp_path_factory):
 
 @pytest.mark.parametrize(("kind", "skipped"), [("vit", 1), ("dinov2_with_registers", 10), ("resnet", None)])
 def test_features_are_the_model_s_own_under_its_own_normalisation(hub, kind, skipped):
-    found, side = backbone.download(str(hub[kind]), None, True)
-    images = torch.rand(2, 3, side, side)
+    found, size = backbone.download(str(hub[kind]), None, True)
+    images = torch.rand(2, 3, *size)
     pixels = (images - torch.tensor([0.2, 0.4, 0.6])[:, None, None]) * torch.tensor([2, 4, 8])[:, None, None]
     expected = transformers.AutoModel.from_pretrained(hub[kind])(pixels).last_hidden_state
     if skipped:
         expected = (expected[:, skipped:] + expected[:, :1]).view(2, 4, 4, 16).permute(0, 3, 1, 2)
-    assert side == 16
+    assert size == (16, 16)
     torch.testing.assert_close(found.train()(images), F.layer_norm(expected, (16, 4, 4)))
     assert found(torch.rand(1, 3, 50, 50)).shape[2] in (6, 7)  # 12 or 13 rows, averaged in pairs
+
+
+SQUARE = {"height": 16, "width": 16}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "image_processor_type": "MobileViTImageProcessor",
+            "size": {"shortest_edge": 16},
+            "crop_size": SQUARE,
+        },
+        {"image_processor_type": "EfficientNetImageProcessor", "size": SQUARE, "rescale_offset": True},
+        {"feature_extractor_type": "ViTFeatureExtractor", "size": 16},
+        {
+            "image_processor_type": "ViTImageProcessor",
+            "size": {"height": 16, "width": 24},
+            "do_rescale": False,
+        },
+    ],
+    ids=["blue-first", "normalised-twice", "defaults", "oblong-and-unscaled"],
+)
+def test_a_backbone_gets_what_its_own_processor_gives(hub, tmp_path, settings):
+    folder = shutil.copytree(hub["resnet"], tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings), encoding="utf-8")
+    found, size = backbone.download(str(folder), None, True)
+    pixels, seen = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8), []
+    expected = transformers.AutoImageProcessor.from_pretrained(folder)(
+        Image.fromarray(pixels), return_tensors="pt"
+    )
+    again = backbone.rebuild(found.description, frozen=True)
+    again.model.register_forward_pre_hook(
+        lambda *call: seen.append(call[2]["pixel_values"]), with_kwargs=True
+    )
+    again(torch.tensor(pixels).permute(2, 0, 1)[None] / 255)
+    torch.testing.assert_close(seen[0], expected["pixel_values"].float(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_processor_that_does_more_than_scale_is_refused(hub, monkeypatch):
+    def brightening(image, return_tensors):
+        return {"pixel_values": torch.tensor(np.asarray(image)).permute(2, 0, 1)[None] ** 0.5}
+
+    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", lambda *_, **__: brightening)
+    with pytest.raises(TrainingError, match="does more to pixels than scale each channel"):
+        backbone.download(str(hub["resnet"]), None, True)
+
+
+@pytest.mark.parametrize("size", [(20, 20), (12, 40)])
+def test_a_map_with_its_channels_last_is_turned(hub, monkeypatch, size):
+    images, forward = torch.rand(2, 3, *size), transformers.ResNetModel.forward
+    expected = backbone.download(str(hub["resnet"]), size, True)[0](images)
+
+    def channels_last(self, pixel_values):
+        output = forward(self, pixel_values)
+        output.last_hidden_state = output.last_hidden_state.movedim(1, 3)
+        return output
+
+    monkeypatch.setattr(transformers.ResNetModel, "forward", channels_last)
+    found = backbone.download(str(hub["resnet"]), size, True)[0]
+    torch.testing.assert_close(found(images), expected)
+    assert found.description["width"] == 16
+
+
+@pytest.mark.parametrize(("kind", "grid"), [("dinov2_with_registers", (4, 8)), ("swin", (2, 4))])
+def test_the_tokens_of_an_oblong_image_are_on_their_grid(photos, tmp_path, kind, grid):
+    given = {"image_size": (16, 32), "options": {"m": 2}, "epochs": 1, "verbose": False, "device": "cpu"}
+    model = fit(photos, backbone=tiny_backbone(tmp_path / kind, kind), out=tmp_path / "run", **given)
+    assert model.backbone(torch.rand(1, 3, 16, 32)).shape[2:] == grid
+    assert load_model(tmp_path / "run").predict(photos) == model.predict(photos)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from somcaps.datasets import Split
-from somcaps.datasets._own.rows import Rows
 from somcaps.training import fit, load_model, loop, task
 from somcaps.training.named import named_settings
 from somcaps.training.recipe import Recipe
+from somcaps.training.rows import Rows
 from somcaps.training.task import Part, Task
 from tests.training.support import command, digits, flags, metrics, stop_early, succeed
 from tests.training.test_fit import IMAGES, LABELS

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from somcaps.models import ROUTERS
-from somcaps.training import data, load_model
+from somcaps.training import data, labels, load_model
 from somcaps.training.defaults import adapted
 from somcaps.training.recipe import OWN, Recipe
 from tests.datasets.pictures import COLOURS, colours, put
@@ -102,7 +102,7 @@ def test_what_cannot_be_trained_on_is_named(names, more, cause):
 
 
 def test_too_many_classes_are_refused(photos, monkeypatch):
-    monkeypatch.setattr(data, "MAX_CLASSES", 2)
+    monkeypatch.setattr(labels, "MAX_CLASSES", 2)
     assert_refused(train(photos), photos, "3 classes, over the limit of 2")
 
 
@@ -139,10 +139,10 @@ def test_which_splits_are_scored(photos, splits, more, expected):
 
 
 def test_the_split_is_stratified_and_follows_the_seed():
-    labels = ["a"] * 50 + ["b"] * 10 + ["c"] * 2
-    (kept, held), again, other = (data.stratified(labels, 0.2, seed) for seed in (0, 0, 1))
+    names = ["a"] * 50 + ["b"] * 10 + ["c"] * 2
+    (kept, held), again, other = (data.stratified(names, 0.2, seed) for seed in (0, 0, 1))
     assert sorted(kept + held) == list(range(62))
-    assert Counter(labels[at] for at in held) == {"a": 10, "b": 2, "c": 1}
+    assert Counter(names[at] for at in held) == {"a": 10, "b": 2, "c": 1}
     assert (kept, held) == again != other
     assert len(data.stratified(["a", "b"] * 20_000, 0.2, 0)[1]) == 5000
 

@@ -1,1 +1,1 @@
-"""The user's own images: `discover` finds them, and `decode` brings them to one size, in a file on disk."""
+"""The readers of the user's own images. Other packages use them through `somcaps.datasets.own`."""

@@ -1,9 +1,10 @@
 """Images that a program holds: arrays, tensors, lists and `torch.utils.data.Dataset`s."""
 
-import itertools
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,11 +14,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import IterableDataset
 
-from somcaps.datasets._own.pictures import Pixels
-from somcaps.datasets._own.types import Example, Stream, clean
+from somcaps.datasets._own.types import ONE_LABEL, Example, Stream, clean
 from somcaps.datasets._types import DataError
 
 MAX_CHANNELS = 16
+Names = Sequence[str] | None
 
 
 def as_array(value: Any) -> NDArray[Any]:
@@ -27,11 +28,10 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
-def as_pixels(name: str, value: Any, *, whole_numbers: bool = False) -> Pixels:
-    """Return one image, with its channels first, last or absent, as uint8 ``(C, H, W)``.
+def as_planes(name: str, value: Any, *, whole_numbers: bool = False) -> NDArray[Any]:
+    """Return one image, with its channels first, last or absent, as ``(C, H, W)``.
 
-    Args:
-        whole_numbers: Floats run to 255 rather than to 1.
+    With ``whole_numbers``, floats that run to 255 become uint8.
     """
     image = as_array(value)
     if image.dtype.kind not in "buif":
@@ -44,16 +44,9 @@ def as_pixels(name: str, value: Any, *, whole_numbers: bool = False) -> Pixels:
             f"{name}: an image must have shape (H, W), (C, H, W) or (H, W, C) with at most "
             f"{MAX_CHANNELS} channels, got {as_array(value).shape}"
         )
-    if image.dtype == np.uint8:
-        return image
-    top = 255 if whole_numbers or image.dtype.kind == "i" else 65535 if image.dtype.kind == "u" else 1
-    low, high = float(image.min()), float(image.max())
-    if not -0.002 * top <= low <= high <= 1.002 * top:
-        raise DataError(
-            f"{name}: {image.dtype} pixels must be from 0 to {top}, got {low:g} to {high:g}; "
-            "give them as uint8 or from 0 to 1, with no mean taken off"
-        )
-    return np.rint(image.astype(np.float32) * (255 / top)).clip(0, 255).astype(np.uint8)
+    if whole_numbers and -0.5 < image.min() <= image.max() < 255.5:
+        return np.rint(image).astype(np.uint8)
+    return image
 
 
 def runs_to_255(images: Iterable[Any]) -> bool:
@@ -68,12 +61,17 @@ def runs_to_255(images: Iterable[Any]) -> bool:
 
 
 def as_picture(name: str, value: Any, *, whole_numbers: bool = False) -> Any:
-    """Return a path, Pillow image, array or tensor in the form that an `Example` holds."""
+    """Return a path, an open file, bytes, a Pillow image, an array or a tensor as an `Example` holds it."""
     if isinstance(value, (str, os.PathLike)):
         return os.path.expanduser(value)
-    if isinstance(value, Image.Image):
-        return value
-    return as_pixels(name, value, whole_numbers=whole_numbers)
+    if hasattr(value, "read"):
+        with suppress(AttributeError, OSError):  # a stream cannot go back
+            value.seek(0)
+        if isinstance(value, io.TextIOBase) or not isinstance(value := value.read(), bytes):
+            raise DataError(f"{name}: an open file must give bytes; open it with 'rb', or pass its bytes")
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return bytes(value)
+    return value if isinstance(value, Image.Image) else as_planes(name, value, whole_numbers=whole_numbers)
 
 
 def _plain(label: Any) -> Any:
@@ -86,14 +84,16 @@ def _plain(label: Any) -> Any:
     return label
 
 
-def as_label(name: str, label: Any, classes: Sequence[str] | None) -> str:
+def as_label(name: str, label: Any, classes: Names) -> str:
     """Return the name of a label's class. An integer is an index into ``classes``, if there are any."""
     label = _plain(label)
     label = label.decode(errors="replace") if isinstance(label, bytes) else label
     if isinstance(label, str) and clean(label):
         return sys.intern(clean(label))
     if not (isinstance(label, Integral) or (isinstance(label, Real) and float(label).is_integer())):
-        raise DataError(f"{name}: a label must be text, a whole number or one-hot, got {label!r:.80}")
+        raise DataError(
+            f"{name}: a label must be text, a whole number or one-hot, got {label!r:.80}; {ONE_LABEL}"
+        )
     index = int(label if isinstance(label, Integral) else float(label))
     if classes is None:
         return sys.intern(str(index))
@@ -102,33 +102,21 @@ def as_label(name: str, label: Any, classes: Sequence[str] | None) -> str:
     return classes[index]
 
 
-def _example(name: str, image: Any, label: Any, classes: Sequence[str] | None, whole: bool) -> Example:
-    picture = as_picture(name, image, whole_numbers=whole)
-    name = picture if isinstance(picture, str) else name
-    return Example(name, picture, as_label(name, label, classes))
+def _examples(name: str, pairs: Iterable[Any], classes: Names, whole: bool) -> Iterator[Example]:
+    for index, (image, label) in enumerate(pairs):
+        picture = as_picture(f"{name}[{index}]", image, whole_numbers=whole)
+        title = picture if isinstance(picture, str) else f"{name}[{index}]"
+        yield Example(title, picture, as_label(title, label, classes))
 
 
-def paired(
-    name: str,
-    images: Iterable[Any],
-    count: int,
-    labels: Any,
-    classes: Sequence[str] | None,
-    *,
-    floats: bool = True,
-) -> Stream:
+def paired(name: str, images: Any, count: int, labels: Any, classes: Names, *, floats: bool = True) -> Stream:
     """Return ``count`` images with their labels. For ``floats``, a first pass finds their range."""
     if isinstance(labels, (str, bytes)) or not hasattr(labels, "__len__") or getattr(labels, "ndim", 1) == 0:
         raise DataError(f"{name}: the labels must be a list or an array, got {type(labels).__name__}")
     if len(labels) != count:
         raise DataError(f"{name}: has {count:,} images, but {len(labels):,} labels")
     whole = floats and runs_to_255(image for image in images if hasattr(image, "dtype"))
-
-    def read() -> Iterator[Example]:
-        for index, (image, label) in enumerate(zip(images, labels, strict=True)):
-            yield _example(f"{name}[{index}]", image, label, classes, whole)
-
-    return Stream(read)
+    return Stream(lambda: _examples(name, zip(images, labels, strict=True), classes, whole))
 
 
 def _pairs(name: str, dataset: Any) -> Iterator[tuple[Any, Any]]:
@@ -144,20 +132,15 @@ def _pairs(name: str, dataset: Any) -> Iterator[tuple[Any, Any]]:
         yield item[0], item[1]
 
 
-def from_memory(name: str, data: Any, labels: Any, classes: Sequence[str] | None) -> tuple[Stream, bool]:
+def from_memory(name: str, data: Any, labels: Any, classes: Names) -> tuple[Stream, bool]:
     """Return the examples in images and labels, or in a data set of pairs, and whether labels are numbers."""
     if labels is None and isinstance(data, tuple) and len(data) == 2:
         data, labels = data
     if isinstance(data, Iterator) or not (hasattr(data, "__getitem__") or isinstance(data, IterableDataset)):
         raise TypeError(f"{name} must be a path, an array, a list or a Dataset, got {type(data).__name__}")
-    if labels is not None:
-        stream = paired(name, data, len(data), labels, classes)
-        return stream, not any(
-            isinstance(_plain(label), (str, bytes)) for label in itertools.islice(labels, 1)
-        )
-
-    def read() -> Iterator[Example]:
-        for index, (image, label) in enumerate(_pairs(name, data)):
-            yield _example(f"{name}[{index}]", image, label, classes, False)
-
-    return Stream(read), not isinstance(_plain(next(_pairs(name, data), (0, 0))[1]), (str, bytes))
+    if labels is None:
+        stream = Stream(lambda: _examples(name, _pairs(name, data), classes, False))
+        first = next(_pairs(name, data), (0, 0))[1]
+    else:
+        stream, first = paired(name, data, len(data), labels, classes), next(iter(labels), 0)
+    return stream, not isinstance(_plain(first), (str, bytes))

@@ -1,7 +1,6 @@
 """Tell from a path which form the user's data has."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,13 +10,13 @@ from somcaps.datasets._own import cells
 from somcaps.datasets._own.arrays import paired
 from somcaps.datasets._own.folders import entries, holding_images, images_under, read_folders
 from somcaps.datasets._own.npz import read_npz
-from somcaps.datasets._own.packed import IDX_NAME, is_pixel_table, read_idx_set, read_pixel_tables
+from somcaps.datasets._own.packed import IDX_NAME, read_idx_set, read_pixel_tables
 from somcaps.datasets._own.pictures import is_image
 from somcaps.datasets._own.tables import Images, NoLabels, read_table, split_of
 from somcaps.datasets._own.types import SPLIT_NAMES, TEST, TRAIN, Collection, Example, clean, some
 from somcaps.datasets._reading import find_file
 from somcaps.datasets._smallnorb import read_smallnorb
-from somcaps.datasets._types import DataError, Dataset, DataWarning
+from somcaps.datasets._types import DataError, Dataset
 
 _MAX_DEPTH = 4
 
@@ -32,7 +31,7 @@ def discover(path: str | os.PathLike[str], label_column: str | None = None) -> C
     if not os.path.isdir(root):
         raise DataError(f"{root}: no such file or folder")
     for _ in range(_MAX_DEPTH):
-        if found := packed_in(root) or _from_tables(root, label_column):
+        if found := _packed_in(root, label_column) or _from_tables(root, label_column):
             return found
         # Unpacking an archive often leaves a folder whose only content is another folder.
         folders, files = entries(root)
@@ -66,13 +65,13 @@ def _from_file(path: Path, label_column: str | None) -> Collection:
         raise DataError(
             f"{path}: expected a folder, or a file that ends in .csv, .tsv, .xlsx or .npz; {advice}"
         )
-    if is_pixel_table(path):
-        return read_pixel_tables([path])
-    parts = read_table(path, Images(path.parent), label_column)
-    return Collection(str(path), {TRAIN: next(iter(parts.values()))} if len(parts) == 1 else dict(parts))
+    if pixels := read_pixel_tables([path], label_column):
+        return pixels
+    parts = read_table(path, images := Images(path.parent), label_column)
+    return images.collect(path, {TRAIN: next(iter(parts.values()))} if len(parts) == 1 else parts)
 
 
-def packed_in(folder: Path) -> Collection | None:
+def _packed_in(folder: Path, label_column: str | None) -> Collection | None:
     """Return the data set in ``folder`` whose files each hold many images, if there is one."""
     folders, files = entries(folder)
     if any(find_file(folder, name) for name in (CIFAR10.files[0], PICKLES.files[0])):
@@ -87,9 +86,7 @@ def packed_in(folder: Path) -> Collection | None:
         return None
     if len(archives) > 1:
         raise DataError(f"{folder}: ambiguous: it holds {some(path.name for path in archives)}; give one")
-    if archives:
-        return read_npz(archives[0])
-    return read_pixel_tables(tables) if (tables := list(filter(is_pixel_table, tables))) else None
+    return read_npz(archives[0]) if archives else read_pixel_tables(tables, label_column)
 
 
 def _from_tables(root: Path, label_column: str | None) -> Collection | None:
@@ -113,7 +110,7 @@ def _from_tables(root: Path, label_column: str | None) -> Collection | None:
                 ) from None
             raise
     if not tables:
-        if by_class or not any(images_under(root)):
+        if by_class or not images.paths:
             return None
         raise reasons[0]
     parts = {split: part for table in tables.values() for split, part in table.items()}
@@ -123,16 +120,13 @@ def _from_tables(root: Path, label_column: str | None) -> Collection | None:
         parts = {TRAIN: next(iter(parts.values()))}
     listed = {(each.name, each.label) for part in parts.values() for each in part}
     if by_class and all(label in map(clean, Path(name).parts) for name, label in listed):
-        return Collection(str(root), dict(parts)) if len(parts) > 1 else None
+        return images.collect(root, parts) if len(parts) > 1 else None
     if by_class:
         raise DataError(
             f"{root}: ambiguous layout: the labels could be the folders' names, or those in "
             f"{some(path.name for path in tables)}; give the table's path to use it, or move it away"
         )
-    names = {name for name, _ in listed}
-    if unlisted := [path for path in images_under(root) if path not in names]:
-        warnings.warn(DataWarning(f"{root}: passed over {some(unlisted, 2)}, with no label"), stacklevel=2)
-    return Collection(str(root), dict(parts))
+    return images.collect(root, parts)
 
 
 def _has_class_folders(folders: list[str]) -> bool:

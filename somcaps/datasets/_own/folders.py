@@ -80,7 +80,7 @@ def _classes(folder: str | Path) -> list[Example]:
                 "could be the classes; name splits train, val and test, and put the classes below them"
             )
     if empty := [_name(path) for path in folders if _name(path) not in classes]:
-        warnings.warn(DataWarning(f"{folder}: passed over {some(empty)}, with no images"), stacklevel=2)
+        warnings.warn(DataWarning(f"{folder}: skipped {some(empty)}, with no images"), stacklevel=2)
     above = (os.path.realpath(folder),)
     return [Example(file, file, name) for name, path in classes.items() for file in images_under(path, above)]
 
@@ -109,9 +109,7 @@ def read_folders(root: Path) -> Collection:
     parts: dict[str, Iterable[Example]] = {}
     for name, split in splits.items():
         if split == TEST and len(splits) > 1 and not holding_images(entries(found[name])[0]):
-            warnings.warn(
-                DataWarning(f"{found[name]}: passed over, as it has no class folders"), stacklevel=2
-            )
+            warnings.warn(DataWarning(f"{found[name]}: skipped, as it has no class folders"), stacklevel=2)
         else:
             parts[split] = _classes(found[name])
     return Collection(str(root), parts)

@@ -1,13 +1,11 @@
 """The forms of MNIST's family, given as a path: IDX files, and tables of a label and its pixels."""
 
-import csv
-import io
 import math
 import os
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +14,11 @@ import numpy as np
 from somcaps.datasets._catalogue import FASHION_MNIST
 from somcaps.datasets._idx import checksum, read_idx, stream_idx
 from somcaps.datasets._own.arrays import paired
-from somcaps.datasets._own.tables import split_of
+from somcaps.datasets._own.cells import Reading, Row, readings
+from somcaps.datasets._own.pictures import is_image
+from somcaps.datasets._own.tables import LABEL_HEADS, key, split_of
 from somcaps.datasets._own.types import TEST, TRAIN, Collection, Example, Stream, clean, some
-from somcaps.datasets._reading import find_file, open_data
+from somcaps.datasets._reading import find_file
 from somcaps.datasets._types import DataError, DataWarning
 
 IDX_NAME = re.compile(r"(.*?)(train|t10k|test)-(?:images|labels)[-.]idx[13]-ubyte(?:\.gz)?")
@@ -69,76 +69,83 @@ def read_idx_set(folder: Path, prefixes: set[str]) -> Collection:
     return Collection(str(folder), parts, tuple(names.values()) or None, numbered=True)
 
 
-@contextmanager
-def _pixel_rows(path: Path) -> Iterator[Iterator[tuple[int, list[str]]]]:
-    with open_data(path) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="")  # type: ignore[type-var]
-        start = text.read(1 << 16)
-        text.seek(0)
-        reader = csv.reader(text, delimiter=max(",;\t", key=start.count))
+def _is_number(cell: str) -> bool:
+    return cell.replace(".", "", 1).isdigit()
+
+
+def pixel_table(path: Path) -> Reading | None:
+    """Return how to read the file, if it is a table whose rows are long runs of numbers."""
+    for reading in readings(path, sample=1 << 20) if path.suffix.lower() != ".xlsx" else ():
+        for _, row in reading.start(20):
+            if sum(map(_is_number, row)) >= max(_FEWEST_PIXELS, len(row) - 1) and not any(map(is_image, row)):
+                return reading
+    return None
+
+
+def _layout(table: Reading, name: str | None) -> tuple[Row, int, bool]:
+    """Return the first row below any titles, the column of labels, and whether that row is a header."""
+    rows = [row for row in table.start(100) if sum(map(bool, row[1])) >= _FEWEST_PIXELS]
+    heads, width = list(map(key, rows[0][1])), len(rows[0][1])
+    if math.isqrt(width - 1) ** 2 != width - 1:
+        raise DataError(f"{table.path}: expected a label and a square of pixels, got {width} columns")
+    named = [at for at, head in enumerate(heads) if head in ({key(name)} if name else LABEL_HEADS)]
+    counted = [int(head) for head in heads if head.isdecimal()]  # pandas numbers its columns
+    titled = (
+        len(counted) < width - 1
+        or set(np.diff(counted)) == {1}
+        or bool(named and not heads[named[0]].isdecimal())
+    )
+    if name is not None and name.isdecimal() and 0 < int(name) <= width:
+        return rows[0], int(name) - 1, titled
+    if name is not None and not named:
+        raise DataError(
+            f"{table.path}: --label-column must be a column's name, or its number from 1, got {name!r}"
+        )
+    # The names of pixels differ only by their numbers. Labels take a few values, and none nearly always.
+    stems = [re.sub(r"\d+", "0", head) for head in heads]
+    named = named or [at for at in (0, width - 1) if stems[at] != stems[1]]
+    last = Counter(cells[-1] for _, cells in rows)
+    if not named and len(last) <= len(rows) / 3 and max(last.values()) <= 0.6 * len(rows):
+        raise DataError(
+            f"{table.path}: ambiguous: the labels could be last; pass --label-column 1 or {width}"
+        )
+    return rows[0], (named or [0])[0], titled
+
+
+def _pixel_examples(table: Reading, label_column: str | None, names: dict[str, str]) -> Iterator[Example]:
+    (start, first), column, titled = _layout(table, label_column)
+    path, side = table.path, math.isqrt(len(first))
+    for line, row in table.records():
+        if line < start + titled or not any(row) or (titled and row == first):
+            continue
+        if len(row) != len(first):
+            raise DataError(f"{path}: line {line}: has {len(row)} cells, where the first has {len(first)}")
+        label = clean(row.pop(column))
         try:
-            yield ((reader.line_num, row) for row in reader if any(row))
-        except csv.Error as error:
-            raise DataError(f"{path}: line {reader.line_num}: {error}") from None
+            pixels = np.array(row, np.float32).reshape(1, side, side)
+        except ValueError as error:
+            raise DataError(f"{path}: line {line}: {error}") from None
+        if not (label and ((pixels >= 0) & (pixels <= 255) & (pixels == np.rint(pixels))).all()):
+            raise DataError(f"{path}: line {line}: expected a label, and whole numbers from 0 to 255")
+        pixels = pixels.transpose(0, 2, 1) if _is_transposed(path) else pixels
+        yield Example(f"{path}:{line}", pixels.astype(np.uint8), names.get(label, label))
 
 
-def is_pixel_table(path: Path) -> bool:
-    """Return whether the file is a table whose second row is a long run of numbers."""
-    if path.suffix.lower() == ".xlsx":
-        return False
-    try:
-        with _pixel_rows(path) as rows:
-            row = next(rows, (0, []))[1]
-            row = next(rows, (0, row))[1]
-    except DataError:
-        return False
-    numbers = sum(cell.strip().replace(".", "", 1).isdigit() for cell in row)
-    return numbers >= max(_FEWEST_PIXELS, len(row) - 1) and not any(map(str.isalpha, "".join(row[1:-1])))
-
-
-def _pixel_examples(path: Path, names: dict[str, str]) -> Iterator[Example]:
-    with _pixel_rows(path) as rows:
-        column = width = 0
-        for line, row in rows:
-            if not width:
-                width, heads = len(row), [cell.strip().lower() for cell in row]
-                column = next(
-                    (at for at, head in enumerate(heads) if head in ("label", "class", "target")), 0
-                )
-                side = math.isqrt(width - 1)
-                if side * side != width - 1:
-                    raise DataError(f"{path}: expected a label and a square of pixels, got {width} columns")
-                if heads[column] in ("label", "class", "target") or not heads[1].replace(".", "").isdigit():
-                    continue
-            if len(row) != width:
-                raise DataError(f"{path}: line {line}: has {len(row)} cells, where the first has {width}")
-            label = clean(row.pop(column))
-            try:
-                pixels = np.array(row, np.float32).reshape(1, side, side)
-            except ValueError as error:
-                raise DataError(f"{path}: line {line}: {error}") from None
-            if not (label and ((pixels >= 0) & (pixels <= 255) & (pixels == np.rint(pixels))).all()):
-                raise DataError(f"{path}: line {line}: expected a label, and whole numbers from 0 to 255")
-            pixels = pixels.transpose(0, 2, 1) if _is_transposed(path) else pixels
-            yield Example(f"{path}:{line}", pixels.astype(np.uint8), names.get(label, label))
-
-
-def read_pixel_tables(paths: list[Path]) -> Collection:
-    """Return one table, or one for each split."""
+def read_pixel_tables(paths: list[Path], label_column: str | None = None) -> Collection | None:
+    """Return the table of pixels among ``paths``, or one for each split, if there are any."""
+    if not (tables := list(filter(None, map(pixel_table, paths)))):
+        return None
     parts: dict[str, Iterable[Example]] = {}
-    prefix = re.sub("(train|test).*", "", paths[0].name)
-    names = _emnist_classes(paths[0].parent, prefix)
-    for path in paths:
-        with _pixel_rows(path) as rows:
-            width = len(next(rows)[1])
-        split = (len(paths) > 1 and split_of(path)) or TRAIN
+    first = tables[0].path
+    names = _emnist_classes(first.parent, re.sub("(train|test).*", "", first.name))
+    for table in tables:
+        width, split = len(table.start(20)[-1][1]), (len(tables) > 1 and split_of(table.path)) or TRAIN
         if split == TEST and math.isqrt(width) ** 2 == width:
-            warnings.warn(DataWarning(f"{path}: passed over, as it has no labels"), stacklevel=2)
+            warnings.warn(DataWarning(f"{table.path}: skipped, as it has no labels"), stacklevel=2)
         elif split in parts:
-            raise DataError(
-                f"{path.parent}: ambiguous: it holds the tables {some(each.name for each in paths)}; give one"
-            )
+            found = some(each.path.name for each in tables)
+            raise DataError(f"{first.parent}: ambiguous: it holds the tables {found}; give one")
         else:
-            parts[split] = Stream(partial(_pixel_examples, path, names))
-    source = paths[0].parent if len(paths) > 1 else paths[0]
+            parts[split] = Stream(partial(_pixel_examples, table, label_column, names))
+    source = first.parent if len(tables) > 1 else first
     return Collection(str(source), parts, tuple(names.values()) or None, numbered=True)

@@ -8,23 +8,23 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from somcaps.datasets._own.cells import Row, readings
+from somcaps.datasets._own.cells import Reading, Row, readings
 from somcaps.datasets._own.folders import images_under
 from somcaps.datasets._own.pictures import is_image
-from somcaps.datasets._own.types import SPLIT_NAMES, TRAIN, Example, clean, some
+from somcaps.datasets._own.types import ONE_LABEL, SPLIT_NAMES, TRAIN, Collection, Example, clean, some
 from somcaps.datasets._types import DataError, DataWarning
 
-_LABEL_HEADS = {"label", "labels", "class", "classes", "classname", "labelname", "category", "target"}
+LABEL_HEADS = {"label", "labels", "class", "classes", "classname", "labelname", "category", "target"}
 _FILE_HEADS = {"file", "filename", "filenames", "filepath", "filepaths", "path", "image", "imageid", "id"}
 _SPLIT_HEADS = {"split", "set", "subset", "dataset", "partition"}
-_SAMPLE = 200
 
 
 class NoLabels(DataError):
     """A table is about something else: it names no images, or gives them no labels."""
 
 
-def _key(head: str) -> str:
+def key(head: str) -> str:
+    """Return a column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", head.casefold())
 
 
@@ -46,7 +46,8 @@ class Images:
         self.root = root
         # By the name without its suffix, then by the folder's: a thousand classes may each have a 1.jpg.
         self._index: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
-        for path in images_under(root):
+        self.paths = list(images_under(root))
+        for path in self.paths:
             *_, folder, name = "", *self._parts(path)
             self._index[os.path.splitext(name)[0].casefold()].setdefault(folder.casefold(), []).append(path)
 
@@ -78,6 +79,13 @@ class Images:
                 return [next((path for path in ours if os.path.samefile(path, elsewhere)), elsewhere)]
         return ranked[max(ranked)] if ranked else []
 
+    def collect(self, source: Path, parts: dict[str, list[Example]]) -> Collection:
+        """Return what the tables list, with a warning if they leave some of these images out."""
+        listed = {each.name for part in parts.values() for each in part}
+        if unlisted := [path for path in self.paths if path not in listed]:
+            warnings.warn(DataWarning(f"{source}: skipped {some(unlisted, 2)}, with no label"), stacklevel=2)
+        return Collection(str(source), dict(parts))
+
 
 @dataclass
 class _Table:
@@ -87,99 +95,84 @@ class _Table:
     files: int
 
     def named(self, heads: set[str]) -> list[int]:
-        return [at for at, head in enumerate(self.header) if _key(head) in heads and at != self.files]
+        return [at for at, head in enumerate(self.header) if key(head) in heads and at != self.files]
+
+    def values(self, column: int) -> set[str]:
+        return {_cell(row, column) for row in self.rows}
 
 
 def _locate(path: Path, images: Images) -> tuple[list[Row], int]:
     """Return the reading of the file, and the column in it, that name the most images."""
-    best: tuple[tuple[int, ...], list[Row], int] = ((0, 0), [], 0)
-    for rows in readings(path):
-        sample = rows[:_SAMPLE]
+    best: tuple[tuple[int, ...], Reading | None, int] = ((0, 0), None, 0)
+    for reading in readings(path):
+        sample = reading.start(200)
         for column in range(min(64, max((len(cells) for _, cells in sample), default=0))):
             cells = {_cell(row, column) for row in sample}
-            titled = any(_key(_cell(row, column)) in _FILE_HEADS for row in sample[:10])
+            titled = any(key(_cell(row, column)) in _FILE_HEADS for row in sample[:10])
             found = {cell for cell in cells if images.find(cell)}
             # A column of row numbers can pass for the names of 1.jpg and 2.jpg, but has no suffix or title.
             suffixed = sum(is_image(cell) for cell in cells)
             score = (len(found) * (1 + bool(suffixed) + titled), suffixed)
             if score > best[0] and (suffixed or titled or len(found) > 1):
-                best = score, rows, column
+                best = score, reading, column
     if not best[1]:
         raise NoLabels(f"{path}: no column names the images in {images.root}")
-    return best[1:]
+    return list(best[1].rows()), best[2]
 
 
 def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
     """Separate the header, the rows, and the titles and notes around them."""
     rows, files = _locate(path, images)
-    listed = [
-        at for at, row in enumerate(rows) if is_image(_cell(row, files)) or images.find(_cell(row, files))
-    ]
+    names = [_cell(row, files) for row in rows]
+    listed = [at for at, name in enumerate(names) if is_image(name) or images.find(name)]
     first, last = listed[0], listed[-1]
-    heads = _LABEL_HEADS | _FILE_HEADS | {_key(label_column or "label")}
-    titled = [at for at in range(first) if len(rows[at][1]) > 1 and heads & set(map(_key, rows[at][1]))]
-    values = {(at, cell) for _, cells in rows[first:] for at, cell in enumerate(cells) if cell}
-
-    def is_data(row: Row) -> bool:
-        """Tell a row whose file is missing, and has no suffix, from a note: it shares a label with others."""
-        return bool(_cell(row, files)) and any(
-            pair in values for pair in enumerate(row[1]) if pair[0] != files
-        )
-
-    while first and first - 1 not in titled and is_data(rows[first - 1]):
+    heads = LABEL_HEADS | _FILE_HEADS | {key(label_column or "label")}
+    titled = [at for at in range(first) if len(rows[at][1]) > 1 and heads & set(map(key, rows[at][1]))]
+    # A row whose file is missing, and has no suffix, shares a label with others. A note does not.
+    labels = {pair for at in listed for pair in enumerate(rows[at][1]) if pair[1] and pair[0] != files}
+    shares = [not labels.isdisjoint(enumerate(cells)) for _, cells in rows]
+    while first and first - 1 not in titled and names[first - 1] and shares[first - 1]:
         first -= 1
     header = rows[titled[-1] if titled else first - 1][1] if first else []
-    suffixed = is_image(_cell(rows[last], files))
     body = []
     for at, row in enumerate(rows[first:], first):
         filled = [cell for cell in row[1] if cell]
-        if row[1] == header or (filled[0].startswith("#") and not images.find(_cell(row, files))):
+        if row[1] == header or (filled[0].startswith("#") and not images.find(names[at])):
             continue
-        note = len(filled) == 1 or _key(filled[0]) in ("total", "sum", "count", "grandtotal")
-        if at > last and (note or (suffixed and not _shares_a_label(row, rows[: last + 1]))):
-            warnings.warn(
-                DataWarning(f"{path}: passed over line {row[0]}, which names no image"), stacklevel=2
-            )
+        note = len(filled) == 1 or key(filled[0]) in ("total", "sum", "count", "grandtotal")
+        if at > last and (note or (is_image(names[last]) and not shares[at])):
+            warnings.warn(DataWarning(f"{path}: skipped line {row[0]}, which names no image"), stacklevel=2)
             continue
         body.append(row)
     return _Table(path, header, body, files)
 
 
-def _shares_a_label(row: Row, others: list[Row]) -> bool:
-    return any(cell and _cell(other, at) == cell for at, cell in enumerate(row[1]) for other in others)
-
-
 def _label_column(table: _Table, name: str | None, splits: list[int]) -> int:
     if name is not None:
-        if len(found := table.named({_key(name)})) != 1:
+        if len(found := table.named({key(name)})) != 1:
             raise DataError(
                 f"{table.path}: --label-column must name one column of {some(table.header, 20)}, got {name!r}"
             )
         return found[0]
     width = max(len(cells) for _, cells in table.rows)
-    filled = [at for at in range(width) if at != table.files and any(_cell(row, at) for row in table.rows)]
-    found = [at for at in table.named(_LABEL_HEADS) if at in filled] or [
-        at for at in filled if at not in splits
-    ]
+    values = {at: each for at in range(width) if at != table.files and any(each := table.values(at))}
+    found = [at for at in table.named(LABEL_HEADS) if at in values] or sorted(values.keys() - splits)
     # A column that differs in every row, or in none, holds no classes.
-    found = [at for at in found if 1 < len({_cell(row, at) for row in table.rows}) < len(table.rows)] or found
+    found = [at for at in found if 1 < len(values[at]) < len(table.rows)] or found
     if not found:
         raise NoLabels(f"{table.path}: names images, but has no column of labels")
     if len(found) > 1:
         names = some(table.header[at] if at < len(table.header) else f"column {at + 1}" for at in found)
         remedy = "pass --label-column" if table.header else "add a header, and pass --label-column"
-        raise DataError(f"{table.path}: ambiguous: the labels could be in {names}; {remedy}")
+        hint = [ONE_LABEL] if all(values[at] <= {"0", "1"} for at in found) else []
+        raise DataError(f"{table.path}: ambiguous: the labels could be in {names}; {remedy}", hint)
     return found[0]
 
 
 def read_table(path: Path, images: Images, label_column: str | None) -> dict[str, list[Example]]:
     """Return the examples of each split, in an order that does not depend on that of the rows."""
     table = _find_body(path, images, label_column)
-    splits = [
-        at
-        for at in table.named(_SPLIT_HEADS)
-        if any(_cell(row, at).lower() in SPLIT_NAMES for row in table.rows)
-    ]
+    splits = [at for at in table.named(_SPLIT_HEADS) if SPLIT_NAMES.keys() & map(str.lower, table.values(at))]
     labels, default = _label_column(table, label_column, splits), split_of(path)
     width = len(table.header) or Counter(len(cells) for _, cells in table.rows).most_common(1)[0][0]
     found: dict[tuple[str, str], tuple[str, int]] = {}
@@ -194,10 +187,8 @@ def read_table(path: Path, images: Images, label_column: str | None) -> dict[str
             faults.append(f"line {line}: '{name}' could be {some(files)}; give more of its path")
         elif not label:
             faults.append(f"line {line}: '{name}' has no label")
-        elif "\n" in label or "\r" in label:
-            faults.append(
-                f"line {line}: the label of '{name}' runs over several lines; is a quote left open?"
-            )
+        elif "\n" in label:
+            faults.append(f"line {line}: the label of '{name}' spans lines; is a quote left open?")
         elif labels < width and any(row[1][width:]):
             faults.append(f"line {line}: has more than {width} cells; put quotes around a label with a comma")
         elif split is None:
@@ -206,7 +197,8 @@ def read_table(path: Path, images: Images, label_column: str | None) -> dict[str
             faults.append(f"line {line}: '{name}' is '{label}', but '{other[0]}' on line {other[1]}")
     if faults:
         rows = f"{len(faults):,} row{'s' * (len(faults) > 1)}"
-        raise DataError(f"{path}: {rows} cannot be used; mend or remove them", faults)
+        hint = f"; {ONE_LABEL}" * (sum("', but '" in fault for fault in faults) > 1)
+        raise DataError(f"{path}: {rows} cannot be used; mend or remove them{hint}", faults)
     parts: defaultdict[str, list[Example]] = defaultdict(list)
     for (split, file), (label, _) in found.items():
         parts[split].append(Example(file, file, label))

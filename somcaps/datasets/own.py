@@ -1,24 +1,32 @@
-"""What `fit`, `predict` and `evaluate` take, turned into examples."""
+"""The user's own images and tables: all that the trainer and the examples take from this package.
+
+`labelled` and `unlabelled` find examples, in any of the forms of docs/input.md. `fitted` turns an example's
+picture into pixels, inside `reading_pictures`. `readings` reads a table. None of this is public.
+"""
 
 import glob
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from somcaps.datasets import DataError, Dataset
-from somcaps.datasets._own.arrays import as_picture, from_memory, runs_to_255
+from somcaps.datasets._cache import cache_root
+from somcaps.datasets._catalogue import CATALOGUE
+from somcaps.datasets._own.arrays import Names, as_label, as_picture, from_memory, runs_to_255
+from somcaps.datasets._own.cells import Reading, readings
 from somcaps.datasets._own.discovery import discover, from_dataset
 from somcaps.datasets._own.folders import images_under
-from somcaps.datasets._own.pictures import is_image
-from somcaps.datasets._own.types import TRAIN, Collection, Example, clean
+from somcaps.datasets._own.levels import Levels, OutOfRange, Unreadable
+from somcaps.datasets._own.pictures import fitted, is_image, reading_pictures, upright
+from somcaps.datasets._own.types import ONE_LABEL, TEST, TRAIN, VALIDATION, Collection, Example, clean, some
+from somcaps.datasets._types import DataError, Dataset, Message
 
-
-def is_path(value: Any) -> bool:
-    """Return whether ``value`` names a file or folder."""
-    return isinstance(value, (str, os.PathLike))
+__all__ = ["Collection", "Example", "as_label", "labelled", "own_classes", "unlabelled"]
+__all__ += ["Levels", "OutOfRange", "Unreadable", "fitted", "reading_pictures", "upright"]
+__all__ += ["TEST", "TRAIN", "VALIDATION", "Reading", "clean", "readings"]
+__all__ += ["CATALOGUE", "ONE_LABEL", "Message", "cache_root", "some"]
 
 
 def own_classes(data: Any) -> tuple[str, ...] | None:
@@ -30,13 +38,13 @@ def own_classes(data: Any) -> tuple[str, ...] | None:
 
 
 def labelled(
-    name: str, data: Any, labels: Any, classes: Sequence[str] | None, label_column: str | None = None
+    data: Any, labels: Any = None, column: str | None = None, classes: Names = None, name: str = "data"
 ) -> Collection:
     """Return the examples in a path, in images and labels, or in a data set."""
-    if is_path(data) or isinstance(data, Dataset):
+    if isinstance(data, (str, os.PathLike, Dataset)):
         if labels is not None:
             raise TypeError(f"labels must be left out, since {name} has its own")
-        return from_dataset(data) if isinstance(data, Dataset) else discover(data, label_column)
+        return from_dataset(data) if isinstance(data, Dataset) else discover(data, column)
     classes = own_classes(data) if classes is None else classes
     examples, numbered = from_memory(name, data, labels, classes)
     return Collection(
@@ -59,7 +67,7 @@ def _files(given: str) -> list[str]:
 
 
 def unlabelled(images: Any, channels: int) -> Iterator[Example]:
-    """Yield the images in a path, a Pillow image or an array, or in a list of any of them."""
+    """Yield the images in a path, bytes, an open file, a Pillow image or an array, or a list of them."""
     if isinstance(images, (np.ndarray, torch.Tensor)):
         # Three axes are one colour image or a batch of grey ones.
         one = images.ndim == 2 or (images.ndim == 3 and {channels, 3} & {images.shape[0], images.shape[2]})
@@ -67,9 +75,10 @@ def unlabelled(images: Any, channels: int) -> Iterator[Example]:
         images = images[None] if one and not batch_of_grey else images
         whole = runs_to_255(images)
     else:
-        images, whole = images if isinstance(images, Iterable) and not is_path(images) else [images], False
+        single = isinstance(images, (str, bytes, bytearray, memoryview)) or hasattr(images, "read")
+        images, whole = images if isinstance(images, Iterable) and not single else [images], False
     for at, each in enumerate(images):
-        if is_path(each):
+        if isinstance(each, (str, os.PathLike)):
             yield from (Example(file, file, "") for file in _files(os.fspath(each)))
         else:
             whole_here = whole or (hasattr(each, "dtype") and runs_to_255([each]))

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from somcaps.datasets._cache import cache_root
-from somcaps.datasets._types import DataError
+from somcaps.datasets import DataError
+from somcaps.datasets.own import cache_root
 
 
 class _File:
