@@ -165,7 +165,8 @@ def report(results: dict[str, Any]) -> None:
         replace_block(PAGE, "heads", table(["on frozen dinov2-small", "accuracy %, by seed", "mean"], rows))
     if "memory" in results:
         rows = [[f"{value:,}" for value in each.values()] for each in results["memory"]]
-        replace_block(PAGE, "memory", table(["images", "decoded pixels, MB", "peak memory, MB"], rows))
+        header = ["images", "decoded pixels, MB", "peak memory, MB"]
+        replace_block(ROOT / "benchmarks" / "own_images.md", "memory", table(header, rows))
 
 
 def main() -> None:

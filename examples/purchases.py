@@ -35,7 +35,7 @@ def note(message: str) -> None:
 
 def _numbers(point: str, texts: pd.Series) -> pd.Series:
     """Read numbers whose decimal mark is ``point``. Other marks may only part thousands."""
-    if not texts.str.isdecimal().all():
+    if not "".join(texts).isdecimal():
         form = rf"[+-]?(\d+|\d{{1,3}}([^\w{point}:/-]\d{{3}})+)([{point}]\d+)?([eE][+-]?\d+)?"
         texts = texts.where(texts.str.fullmatch(form), "").str.replace(rf"[^\deE+{point}-]", "", regex=True)
         texts = texts.str.replace(point, ".")
@@ -44,9 +44,11 @@ def _numbers(point: str, texts: pd.Series) -> pd.Series:
 
 def _dates(day: str, texts: pd.Series) -> pd.Series:
     """Read a day of this form, with any marks between its parts, and perhaps a time of day after it."""
-    parts = texts.str.extract(r"^(\w+)\W+(\w+)\W+(\d+)(?:\W+(\d+:\d.*))?$").fillna("")
-    clocks = moments("1970-01-01 " + parts[3], format="mixed") - pd.Timestamp(0, tz="UTC")
-    return moments(parts[0] + " " + parts[1] + " " + parts[2], format=day) + clocks
+    parts = texts.str.extract(r"^(\w+\W+\w+\W+\d+)\W*?(\b\d+:\d.*)?$").fillna("")
+    (on, days), (at, clocks) = parts[0].factorize(), parts[1].factorize()  # few of either differ
+    days = moments(days.str.replace(r"\W+", " ", regex=True), format=day)
+    clocks = moments("1970-01-01 " + clocks, format="mixed") - pd.Timestamp(0, tz="UTC")
+    return pd.Series(days[on] + clocks[at], texts.index)
 
 
 def rank_times(times: pd.Series, time_format: str | None) -> pd.Series:
@@ -90,10 +92,13 @@ def _frame(reading: Reading, start: int, width: int) -> pd.DataFrame:
     """Return the rows from line ``start`` on, as text, under the numbers of their lines."""
     lines, widest = [], width
     for line, cells in reading.records():  # pandas knows no lines, nor an open quote from a long cell
-        if line >= start and any(map(clean, cells[width:])):
-            raise ValueError(f"line {line}: expected {width} cells, got {len(cells)}; is a quote missing?")
-        lines.append(line if line >= start and any(map(clean, cells)) else 0)
-        widest = max(widest, len(cells))
+        lines.append(line if line >= start and "".join(cells).strip() else 0)
+        if len(cells) > width:
+            widest = max(widest, len(cells))
+            if lines[-1] and any(map(clean, cells[width:])):
+                raise ValueError(
+                    f"line {line}: expected {width} cells, got {len(cells)}; is a quote missing?"
+                )
     if reading.sheet is not None:
         return pd.DataFrame([cells for _, cells in reading.sheet], lines).drop(0, errors="ignore").fillna("")
     with reading.text() as text:
@@ -130,7 +135,7 @@ def _table(reading: Reading, start: int, header: list[str], given: Given, time_f
     named = not all((given[role] or "").isdecimal() for role in roles)
     named = named or None not in [_column(header, role, None) for role in roles]
     if named or _has_header(rows, times is not None):
-        rows = rows[(rows != rows.iloc[0]).any(axis=1)]  # also where two files were joined
+        rows = rows[(rows.to_numpy() != rows.iloc[0].to_numpy()).any(1)]  # also where two files were joined
     if (bare := (rows["user"] == "") | (rows["item"] == "")).any():
         note(f"Rows that lack a user or an item are left out: {bare.sum():,}, from line {bare.idxmax()}.")
     rows, histories = rows[~bare], {}
@@ -138,7 +143,7 @@ def _table(reading: Reading, start: int, header: list[str], given: Given, time_f
         if (missing := rows["time"] == "").any():
             raise ValueError(f"line {missing.idxmax()}: the time is missing; fill it in, or remove the row")
         rows = rows.assign(time=rank_times(rows["time"], time_format)).sort_values("time", kind="stable")
-    for who, what, _ in rows.drop_duplicates().to_numpy():
+    for who, what, _ in dict.fromkeys(zip(*rows.to_numpy().T, strict=True)):
         histories.setdefault(who, []).append(what)
     return histories
 

@@ -41,6 +41,7 @@ from tests.training.support import (
     flags,
     metrics,
     read,
+    slow_but,
     stop_early,
     succeed,
     train,
@@ -71,6 +72,7 @@ def cifar(folder):
     return write(folder, {name: batch.tobytes() for name, batch in zip(names, records, strict=True)})
 
 
+@pytest.mark.slow
 def test_with_no_data_it_learns_the_sample_and_says_so():
     result = succeed("--epochs", 1, "--batch-size", 100, "--device", "cpu")
     out = Path("runs/mnist-1")
@@ -92,6 +94,7 @@ def test_with_no_data_it_learns_the_sample_and_says_so():
     assert right.float().mean().item() == pytest.approx(found["test_accuracy"], abs=0.0011)
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_run(data):
     for out, seed in (("a", 5), ("b", 5), ("c", 6)):
         succeed(*flags(data, out, "--seed", seed))
@@ -99,6 +102,7 @@ def test_the_seed_decides_the_run(data):
     assert metrics(Path("a"))["train_losses"] != metrics(Path("c"))["train_losses"]
 
 
+@pytest.mark.slow
 def test_flags_override_the_recipe(data, out):
     succeed(*flags(data, out, "--recipe", "best", "--lr", 0.001, "--limit", 9, "--precision", "float32"))
     found = metrics(out)
@@ -108,6 +112,7 @@ def test_flags_override_the_recipe(data, out):
     assert (found["train_samples"], found["test_samples"], len(found["train_losses"])) == (9, 9, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("routing", ROUTERS)
 def test_every_router_trains_and_loads(data, out, routing, precision):
@@ -117,6 +122,7 @@ def test_every_router_trains_and_loads(data, out, routing, precision):
     torch.testing.assert_close(model.state_dict(), read(out / "weights.pt"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [*(("--recipe", name) for name in RECIPES), ("--model", "thesis")], ids=" ".join
 )
@@ -147,6 +153,7 @@ def test_validation_reports_no_test_figure(data, out):
     assert "Validation accuracy" in result.out
 
 
+@pytest.mark.slow
 def test_data_can_come_from_the_environment(data, out, monkeypatch):
     monkeypatch.setenv("SOMCAPS_DATA", str(data))
     succeed("--out", out, *ONE_STEP)
@@ -162,13 +169,14 @@ ODD = {
 }
 
 
-@pytest.mark.parametrize("name", ODD)
+@pytest.mark.parametrize("name", slow_but(ODD, "two-images"))
 def test_odd_data_trains(tmp_path, out, name):
     succeed(*flags(write(tmp_path / "data", ODD[name]), out))
     assert all(math.isfinite(loss) for loss in metrics(out)["train_losses"])
     assert metrics(out)["test_samples"] == len(ODD[name][TEST_LABELS]) - 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "more", "cause"),
     [
@@ -200,6 +208,7 @@ BAD_FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BAD_FILES)
 def test_a_bad_data_file_gets_one_line(data, out, kind):
     name, damage, cause = BAD_FILES[kind]
@@ -266,6 +275,7 @@ def test_bad_usage_is_status_2(data, out, given):
     assert os.listdir() == ["data"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--seed", "--limit", "--batch-size"])
 def test_a_huge_value_trains_and_loads(data, out, flag):
     succeed(*flags(data, out, "--epochs", 1, flag, 10**30))
@@ -293,6 +303,7 @@ def test_nor_is_a_run_that_starts_while_the_data_loads(data, out, monkeypatch):
     assert contents(out) == {OUTPUTS[0]: b"other"}
 
 
+@pytest.mark.slow
 def test_overwrite_replaces_the_run_only_once_a_new_one_can_start(data, out):
     before = contents(write(out, dict.fromkeys([*OUTPUTS, "notes.txt"], b"old")))
     assert train(*flags("nowhere", out, "--overwrite")).status == 1
@@ -302,6 +313,7 @@ def test_overwrite_replaces_the_run_only_once_a_new_one_can_start(data, out):
     assert len(read(out / "checkpoint.pt")["losses"]) == 1
 
 
+@pytest.mark.slow
 def test_runs_without_out_are_numbered_and_the_newest_resumes(data):
     assert_refused(train("--resume"), Path("runs/mnist-1/checkpoint.pt"), "no such file")
     for name in ("mnist-9", "mnist-old", "fashion-mnist-20"):
@@ -312,6 +324,7 @@ def test_runs_without_out_are_numbered_and_the_newest_resumes(data):
     assert sorted(contents(Path("runs/mnist-10"))) == OUTPUTS
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_get_a_folder_each(data, monkeypatch):
     load = datasets.load
 
@@ -332,7 +345,8 @@ def test_runs_that_start_together_get_a_folder_each(data, monkeypatch):
 )
 def test_an_out_that_cannot_be_a_folder_is_refused_before_training(data, out, cause):
     Path("file").write_text("precious", encoding="utf-8")
-    assert_refused(train(*flags(data, out)), out, cause)
+    # Windows has other words for these, and another slash.
+    assert_refused(train(*flags(data, out)), Path(out), "cannot write" if os.name == "nt" else cause)
     assert Path("file").read_text(encoding="utf-8") == "precious"
 
 
@@ -341,6 +355,7 @@ def test_so_is_a_file_named_runs(data):
     assert_refused(train("--data", data), "runs", "--out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EROFS, errno.ENOSPC])
 def test_so_is_a_disk_that_refuses_the_write(data, out, monkeypatch, code):
     def refuse(descriptor):  # chmod would not stop root
@@ -354,6 +369,7 @@ def test_so_is_a_disk_that_refuses_the_write(data, out, monkeypatch, code):
     assert (out.exists(), contents(Path("old"))) == (False, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_spaces_and_accents_work_on_any_terminal(tmp_path, monkeypatch, encoding):
     data, out = digits(tmp_path / "mes données 数"), Path("résultat d'été/n° 1")
@@ -369,6 +385,7 @@ def test_a_line_break_in_a_path_still_gets_one_line():
     assert_refused(train("--resume", "--out", "two\nlines"), "two\\nlines", "no such file")
 
 
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder(data, tmp_path, monkeypatch):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -377,6 +394,7 @@ def test_a_tilde_is_the_home_folder(data, tmp_path, monkeypatch):
     assert not load_model("~/out").training
 
 
+@pytest.mark.slow
 def test_importing_somcaps_loads_nothing_but_torch():
     script = "import sys, torch; old = set(sys.modules); import somcaps; print(*set(sys.modules) - old)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, encoding="utf-8").split())

@@ -43,6 +43,7 @@ def patchwork(count, height, width):
     return torch.where(left, images, other), (labels[:, None, None] ^ ~left).expand(-1, height, -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "loss", "data", "sizes"),
     [

@@ -2,7 +2,7 @@
 
     python -m benchmarks.interests quality --data DIR   # goes on from benchmarks/results/interests.json
     python -m benchmarks.interests speed
-    python -m benchmarks.interests report               # writes the tables into docs/interests.md
+    python -m benchmarks.interests report               # writes the tables into docs/interests.md and README.md
 
 DIR holds Beauty.txt and Toys_and_Games.txt, gzipped or not: Amazon reviews by McAuley et al., as prepared in
 https://github.com/RUCAIBox/CIKM2020-S3Rec (the folder data/).
@@ -52,7 +52,8 @@ def main() -> None:
         tables = report.quality_tables(quality.read(arguments.results))
         tables["speed"] = report.speed_table(json.loads(SPEED.read_text(encoding="utf-8"))["ms"])
         for name, text in tables.items():
-            replace_block(ROOT / "docs" / "interests.md", name, text)
+            page = "benchmarks/interests/README.md" if name in ("at-50", "settings") else "docs/interests.md"
+            replace_block(ROOT / page, name, text)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def under(folder):
 @pytest.mark.parametrize("wrapper", [".", "pets", "archive/pets"])
 def test_clutter_and_wrapping_folders_change_nothing(tmp_path, wrapper):
     clutter = (".DS_Store", "cat/._1.JPG", "cat/Thumbs.db", "cat/.ipynb_checkpoints/1.png", "LICENSE.txt")
-    clutter += ("dog/run/checkpoint.pt", "dog/run/confusion.png")
+    clutter += ("dog/run/checkpoint.pt", "dog/run/confusion.png", "dog/run/curves.png")
     put(put(tmp_path, "__MACOSX/cat/1.JPG") / wrapper, *PETS, *clutter)
     (tmp_path / wrapper / "notes.csv").write_text("day,weather\n1,fine\n", encoding="utf-8")
     assert listing(tmp_path) == {"train": LISTED}

@@ -57,6 +57,7 @@ def damaged(draw, content):
     return draw(st.sampled_from(choices))
 
 
+@pytest.mark.slow
 @fuzz
 @given(well_formed(), st.booleans(), st.data())
 def test_damaged_content_is_judged_as_the_reference_judges_it(tmp_path, file, gzipped, data):
@@ -68,6 +69,7 @@ def test_damaged_content_is_judged_as_the_reference_judges_it(tmp_path, file, gz
     assert read(tmp_path / "file", pack(content), axes) == reference(content, axes)
 
 
+@pytest.mark.slow
 @fuzz
 @given(well_formed(), st.data())
 def test_a_damaged_gzip_stream_never_gives_wrong_values(tmp_path, file, data):
@@ -76,6 +78,7 @@ def test_a_damaged_gzip_stream_never_gives_wrong_values(tmp_path, file, data):
     assert read(tmp_path / "file", packed, axes) in (None, reference(content, axes))
 
 
+@pytest.mark.slow
 @fuzz
 @given(st.lists(st.integers(0, 2) | st.integers(0, 2**32 - 1), max_size=4), st.binary(max_size=8))
 def test_any_header(tmp_path, shape, values):

@@ -153,6 +153,7 @@ def test_only_mnist_has_a_sample():
         load("fashion-mnist")
 
 
+@pytest.mark.slow
 def test_the_full_mnist_and_the_sample_drawn_from_it():
     full = load_full("mnist")
     assert full.canonical

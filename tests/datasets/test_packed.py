@@ -142,13 +142,24 @@ PIXEL_NAMES, TWO = [f"pixel_{at // 9}_{at % 9}" for at in range(81)], ["7", "8"]
         ([*PIXEL_NAMES, "digit"], TWO, "Digit", {}),
         ([*PIXEL_NAMES, "digit"], TWO, None, {"encoding": "utf-16"}),
         (["digit", *PIXEL_NAMES], TWO, None, {"last": False}),
+        (["label", *("x" * at for at in range(1, 82))], TWO, None, {"last": False}),
         ([*range(81), "y"], TWO, None, {}),
         (range(82), TWO, "82", {}),
         ([], TWO, "82", {}),
         ([], TWO, None, {"last": False}),
         ([], ["sept", "huit"] * 3, None, {}),
     ],
-    ids=["named", "odd-one-last", "odd-one-first", "pandas", "all-numbered", "by-number", "bare", "text"],
+    ids=[
+        "named",
+        "odd-one-last",
+        "odd-one-first",
+        "letters",
+        "pandas",
+        "all-numbered",
+        "by-number",
+        "bare",
+        "text",
+    ],
 )
 def test_a_pixel_is_never_taken_for_the_label(tmp_path, header, labels, column, form):
     for path in (pixel_table(tmp_path, header, labels, **form), tmp_path):
@@ -157,12 +168,18 @@ def test_a_pixel_is_never_taken_for_the_label(tmp_path, header, labels, column, 
         assert np.array_equal([each.picture[0] for each in examples], IMAGES)
 
 
-@pytest.mark.parametrize(
-    ("column", "cause"), [(None, "pass --label-column 1 or 82"), ("digit", "got 'digit'")]
-)
+@pytest.mark.parametrize(("column", "cause"), [(None, "pass --label-column"), ("digit", "got 'digit'")])
 def test_a_doubt_about_the_label_names_the_flag(tmp_path, column, cause):
     with refused(path := pixel_table(tmp_path, [], TWO), cause):
         list(discover(path, column).parts["train"])
+
+
+def test_named_pixels_may_stand_in_any_order_and_beside_other_columns(tmp_path):
+    rows = [line.split(",") for line in as_csv(slice(6)).decode().split()]
+    lines = [",".join([str(at or "id"), *reversed(row), ""]) for at, row in enumerate(rows)]
+    examples = list(discover(write(tmp_path, {"a.csv": "\n".join(lines).encode()})).parts["train"])
+    assert [each.label for each in examples] == [str(label) for label in LABELS]
+    assert np.array_equal([each.picture[0] for each in examples], IMAGES)
 
 
 @pytest.mark.parametrize(

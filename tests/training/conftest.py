@@ -1,10 +1,9 @@
-import os
 import shutil
 
 import pytest
 
 from tests.datasets.pictures import colours
-from tests.training.support import digits, flags, stop_early, succeed
+from tests.training.support import BLUE, GREEN, RED, digits, flags, stop_early, succeed
 
 
 @pytest.fixture(scope="package")
@@ -36,10 +35,16 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="package")
 def _trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    classes = {"=1+1": (200, 40, 40), "08": (40, 200, 40), 'bleu, "数"': (40, 40, 200)}
-    if os.name == "nt":
-        pytest.skip("a folder's name cannot hold a quote")
-    succeed(colours(folder / "data", 10, classes=classes), "--out", folder / "run", "--epochs", 12)
+    classes = {RED: (200, 40, 40), GREEN: (40, 200, 40), BLUE: (40, 40, 200)}
+    succeed(
+        colours(folder / "data", 10, classes=classes),
+        "--out",
+        folder / "run",
+        "--epochs",
+        12,
+        "--device",
+        "cpu",
+    )
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pkgutil
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NamedTuple
@@ -15,6 +16,13 @@ from somcaps.training import checkpoint
 from tests.datasets.support import tiny_files, write
 
 OUTPUTS = ["checkpoint.pt", "curves.png", "metrics.json", "weights.pt"]
+# Awkward names for classes. On Windows a folder's name cannot hold a quote.
+RED, GREEN, BLUE = "=1+1", "08", "bleu, 数" if os.name == "nt" else 'bleu, "数"'
+
+
+def slow_but(cases, *quick):
+    """Return the cases of a parametrised test, all marked slow but these."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 class Result(NamedTuple):

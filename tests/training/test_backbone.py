@@ -107,6 +107,7 @@ def test_a_map_with_its_channels_last_is_turned(hub, monkeypatch, size):
     assert found.description["width"] == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "grid"), [("dinov2_with_registers", (4, 8)), ("swin", (2, 4))])
 def test_the_tokens_of_an_oblong_image_are_on_their_grid(photos, tmp_path, kind, grid):
     given = {"image_size": (16, 32), "options": {"m": 2}, "epochs": 1, "verbose": False, "device": "cpu"}
@@ -115,6 +116,7 @@ def test_the_tokens_of_an_oblong_image_are_on_their_grid(photos, tmp_path, kind,
     assert load_model(tmp_path / "run").predict(photos) == model.predict(photos)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "more"), [("resnet", ()), ("resnet", ("--fine-tune",)), ("vit", ("--fine-tune",))]
 )
@@ -136,6 +138,7 @@ def test_a_run_resumes_and_predicts_without_the_backbone_s_folder(hub, photos, t
     assert not [name for name in changed if "running" in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("more", "copies"), [((), 1), (("--flip",), 2)])
 def test_a_frozen_backbone_sees_each_image_once_and_its_head_learns(
     hub, photos, tmp_path, monkeypatch, more, copies
@@ -149,6 +152,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_its_head_learns(
     assert metrics(tmp_path)["validation_accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_it_exports(hub, photos, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
@@ -159,6 +163,7 @@ def test_it_exports(hub, photos, tmp_path):
     torch.testing.assert_close(torch.from_numpy(found), model(images).scores, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stored_configuration_cannot_ask_for_code(hub, photos, tmp_path):
     succeed(photos, "--backbone", hub["vit"], "--epochs", 1, "--out", tmp_path)
     stored, expected = read(tmp_path / "checkpoint.pt"), load_model(tmp_path).predict(photos)
@@ -169,6 +174,7 @@ def test_a_stored_configuration_cannot_ask_for_code(hub, photos, tmp_path):
     assert load_model(tmp_path).predict(photos) == expected
 
 
+@pytest.mark.slow
 def test_a_backbone_that_cannot_serve_is_refused(hub, photos, tmp_path, monkeypatch):
     deeper = shutil.copytree(hub["vit"], tmp_path / "deeper")
     config = json.loads((deeper / "config.json").read_text(encoding="utf-8"))

@@ -13,7 +13,7 @@ from somcaps.training.checkpoint import load_run
 from somcaps.training.error import TrainingError
 from somcaps.training.recipe import Recipe
 from tests.datasets.support import allocating_under
-from tests.training.support import assert_refused, read, train
+from tests.training.support import assert_refused, read, slow_but, train
 
 
 def saved(value):
@@ -90,7 +90,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize("kind", slow_but(DAMAGE, "empty", "cut", "flipped-weight", "a-state-dict"))
 def test_a_damaged_file_gets_one_line(stopped, kind):
     path, (damage, cause) = stopped / "checkpoint.pt", DAMAGE[kind]
     path.write_bytes(damage(path.read_bytes()))
@@ -98,6 +98,7 @@ def test_a_damaged_file_gets_one_line(stopped, kind):
         assert_not_resumed(stopped, cause)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="would write 4 GiB, as files there are not sparse")
 def test_a_file_over_the_limit_is_not_read(stopped):
     os.truncate(stopped / "checkpoint.pt", 2**32 + 1)  # sparse
     assert_not_resumed(stopped, "over the limit of 4096 MiB")
@@ -141,7 +142,7 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("kind", EDITS)
+@pytest.mark.parametrize("kind", slow_but(EDITS, "newer", "bad-setting", "missing-weight", "stray-best"))
 def test_wrong_contents_get_one_line_before_a_model_is_allocated(stopped, monkeypatch, kind):
     path, (edit, cause), build, devices = stopped / "checkpoint.pt", EDITS[kind], Recipe.build, set()
     stored = read(path)
@@ -154,6 +155,7 @@ def test_wrong_contents_get_one_line_before_a_model_is_allocated(stopped, monkey
     assert devices <= {"meta"}
 
 
+@pytest.mark.slow
 def test_every_key_is_needed(stopped):
     stored = read(stopped / "checkpoint.pt")
     for key in stored.keys() - {"format"}:
@@ -161,6 +163,7 @@ def test_every_key_is_needed(stopped):
         assert_not_resumed(stopped, f"'{key}' is missing")
 
 
+@pytest.mark.slow
 def test_a_tensor_flagged_as_a_folder_is_not_read_as_uninitialised_memory(stopped):
     path, expected = stopped / "checkpoint.pt", load_run(stopped)
     good = path.read_bytes()
@@ -168,6 +171,7 @@ def test_a_tensor_flagged_as_a_folder_is_not_read_as_uninitialised_memory(stoppe
     assert_same_state(load_run(stopped), expected)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_refused_or_changes_nothing(stopped):
     path, expected = stopped / "checkpoint.pt", load_run(stopped)
     good, refusals = path.read_bytes(), []

@@ -18,9 +18,17 @@ from somcaps.training.classifier import CustomClassifier
 from somcaps.training.evaluation import tally
 from somcaps.training.text import inert, quoted
 from tests.datasets.pictures import colours, picture
-from tests.training.support import assert_refused, command, contents, flags, metrics, succeed
-
-RED, GREEN, BLUE = "=1+1", "08", 'bleu, "数"'
+from tests.training.support import (
+    BLUE,
+    GREEN,
+    RED,
+    assert_refused,
+    command,
+    contents,
+    flags,
+    metrics,
+    succeed,
+)
 
 
 @pytest.fixture
@@ -88,6 +96,7 @@ def test_evaluate_repeats_the_run_s_own_score(trained):
     assert "the run trained on most of these" in command("evaluate", *trained).err
 
 
+@pytest.mark.slow
 def test_evaluate_knows_its_own_images_after_they_have_moved(trained, tmp_path):
     moved = command("evaluate", trained[0], shutil.copytree(trained[1], tmp_path / "moved"), "--json")
     held_out = json.loads(command("evaluate", trained[0], "--json").out)
@@ -109,6 +118,7 @@ def test_evaluate_names_the_worst_mistakes(trained, tmp_path):
     assert_refused(command("evaluate", trained[0], folder), folder, "classes that the model lacks: '8'")
 
 
+@pytest.mark.slow
 def test_evaluate_does_not_guess_at_a_split_that_has_changed(photos, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "data")
     succeed(folder, "--epochs", 1, "--out", tmp_path / "run")
@@ -149,6 +159,7 @@ def runtime():
     return pytest.importorskip("onnxruntime")
 
 
+@pytest.mark.slow
 def test_the_onnx_file_serves_by_itself(trained, new, tmp_path, runtime):
     assert command("export", trained[0], "--out", tmp_path / "a/model.onnx").status == 0
     assert list(contents(tmp_path / "a")) == ["model.onnx"]

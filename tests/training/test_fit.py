@@ -9,7 +9,15 @@ import somcaps
 from somcaps.datasets import DataError
 from somcaps.models import CapsNet
 from somcaps.training import TrainingError, fit, load_model
-from tests.training.support import assert_refused, assert_same_run, command, interrupted_after, read, succeed
+from tests.training.support import (
+    assert_refused,
+    assert_same_run,
+    command,
+    interrupted_after,
+    read,
+    slow_but,
+    succeed,
+)
 
 LABELS = torch.arange(24) % 3
 IMAGES = (60 * torch.rand(24, 3, 8, 10, generator=torch.Generator().manual_seed(0))).byte()
@@ -47,11 +55,12 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", slow_but(FORMS, "pillow", "iterable"))
 def test_every_form_of_data_trains_the_same_model(expected, form):
     torch.testing.assert_close(fit(*FORMS[form], **SHORT).state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_command_is_fit(photos, tmp_path):
     succeed(photos, "--epochs", 1, "--device", "cpu", "--out", tmp_path / "a")
     model = fit(photos, out=tmp_path / "b", **SHORT | {"epochs": np.int64(1)})
@@ -79,6 +88,7 @@ def test_it_leaves_no_trace_and_the_result_takes_images_in_any_form(tmp_path, mo
     assert model.evaluate(IMAGES, LABELS).accuracy == 1
 
 
+@pytest.mark.slow
 def test_each_data_set_s_own_class_names_are_followed():
     forward, backward = TensorDataset(IMAGES, LABELS), TensorDataset(IMAGES.flip(3), 2 - LABELS)
     forward.classes, backward.classes = ["r", "g", "b"], ["b", "g", "r"]
@@ -96,12 +106,14 @@ def test_grey_arrays_and_numbered_classes():
     assert counts == [1, 1, 3, 5]
 
 
+@pytest.mark.slow
 def test_a_thousand_classes():
     model = fit(torch.rand(2000, 1, 8, 8), torch.arange(2000) // 2, batch_size=250, num_types=2, **SHORT)
     assert model.primary_capsules(torch.rand(1, 1, 8, 8)).shape[1] == 2 * 2 * 2
     assert (model.classes[-1], model.metrics["validation_samples"]) == ("999", 1000)
 
 
+@pytest.mark.slow
 def test_your_own_model_is_trained_in_place_resumed_and_loaded(tmp_path):
     def new():
         torch.manual_seed(0)

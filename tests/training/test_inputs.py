@@ -51,6 +51,7 @@ def test_an_array_out_of_its_range_is_never_skipped():
         fit(IMAGES.short() - 1000, LABELS, skip_unreadable=True, **SHORT)
 
 
+@pytest.mark.slow
 def test_the_size_may_be_a_height_and_a_width(photos, tmp_path):
     given = ("--image-size", "9x16", photos, "--epochs", 2, "--device", "cpu")
     succeed(*given, "--out", tmp_path / "a")
@@ -138,6 +139,11 @@ def test_labels_that_are_no_classes_get_a_warning(names, doubt, recwarn):
     assert all(doubt in each and "one label an image" in each and "loop of your own" in each for each in said)
 
 
+def test_classes_that_differ_by_case_or_a_full_stop_get_a_warning():
+    with pytest.warns(DataWarning, match=r"'Red\.', 'red' look alike"):
+        labels.warn_of_classes("data", Counter(["Red.", "red", "a", "A"]), Recipe())
+
+
 @pytest.mark.parametrize(
     "given",
     [np.linspace(0, 1, 24), [[0, 1]] * 24, np.eye(3)[LABELS] + np.eye(3)[LABELS - 1], np.arange(20, 44)],
@@ -168,3 +174,7 @@ def test_nothing_outside_the_data_sets_reaches_into_them():
     files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
     assert len(files) > 40
     assert [path.name for path in files if "somcaps.datasets._" in path.read_text(encoding="utf-8")] == []
+
+
+def test_a_size_may_be_oblong():
+    assert fit(IMAGES, LABELS, image_size=(8, 16), **SHORT).image_shape == (3, 8, 16)

@@ -44,6 +44,7 @@ def test_every_argument_of_a_router_is_an_option(routing):
     assert repr(built) == repr(Recipe(routing=routing).build((1, 12, 12), 10).head)
 
 
+@pytest.mark.slow
 def test_they_are_stored_with_the_run_and_used_again(data, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     succeed(*flags(data, whole, *GIVEN))

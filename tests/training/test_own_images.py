@@ -12,11 +12,15 @@ from somcaps.training.defaults import adapted
 from somcaps.training.recipe import OWN, Recipe
 from tests.datasets.pictures import COLOURS, colours, put
 from tests.training.support import (
+    BLUE,
+    GREEN,
     OUTPUTS,
+    RED,
     assert_refused,
     assert_same_run,
     contents,
     metrics,
+    slow_but,
     stop_early,
     succeed,
     train,
@@ -33,13 +37,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def test_it_learns_and_describes_itself(trained):
     found = metrics(trained[0])
     assert sorted(contents(trained[0])) == OUTPUTS
-    assert found["classes"] == ["08", "=1+1", 'bleu, "数"']
+    assert found["classes"] == [GREEN, RED, BLUE]
     assert (found["validation_accuracy"], found["validation_samples"], found["train_samples"]) == (1, 6, 24)
     assert found["recipe"]["flip"] is False
     assert list(found["layer_backends"]) == ["head"]
     assert found["backends"] == found["layer_backends"]["head"] != []
 
 
+@pytest.mark.slow
 def test_a_table_gives_the_same_run_as_folders(photos):
     shutil.copytree(photos, "listed")
     rows = [f"{path.parent.name}\\{path.name};{path.parent.name}" for path in photos.glob("*/*")]
@@ -50,6 +55,7 @@ def test_a_table_gives_the_same_run_as_folders(photos):
     assert "Routing back end: " in result.out
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_weights_and_only_on_the_same_images(photos):
     given = (shutil.copytree(photos, "my photos"), "--epochs", 3, "--flip", "--balance", "--device", "cpu")
     succeed(*given, "--out", "unbroken")
@@ -62,6 +68,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_only_on_the_same_images(p
     assert_same_run(out, Path("unbroken"))
 
 
+@pytest.mark.slow
 def test_unreadable_images_are_all_listed_or_skipped(photos):
     succeed(photos, *SHORT, "--out", "clean")
     shutil.copytree(photos, "data")
@@ -119,6 +126,7 @@ def test_a_bad_value_names_its_flag(photos, given, cause):
     assert_refused(train(photos, *given), given[0], cause)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("splits", "more", "expected"),
     [
@@ -151,15 +159,15 @@ def test_identical_images_on_both_sides_and_imbalance_are_warned_of(photos):
     shutil.copytree(photos, "data/train")
     colours(Path("data/train"), 40, classes={"red": COLOURS["red"]})
     shutil.copy("data/train/blue/3.png", colours(Path("data/val"), 2, seed=1) / "blue/copy.png")
-    colours(Path("data/train"), 9, 2, {"Red.": COLOURS["red"]})
+    colours(Path("data/train"), 9, 2, {"\uff32ed": COLOURS["red"]})  # Windows would merge "Red." with "red"
     said = succeed("data", *SHORT).err
-    assert "'Red.', 'red' look alike" in said
+    assert "'red', '\uff32ed' look alike" in said
     assert "1 of the 7 validation images are identical" in said
     assert f"{Path('data/val/blue/copy.png')} = {Path('data/train/blue/3.png')}" in said
     assert "'red' has 40 images and 'green' 8; --balance" in said
 
 
-@pytest.mark.parametrize("routing", ROUTERS)
+@pytest.mark.parametrize("routing", slow_but(ROUTERS, "dynamic"))
 def test_every_router_trains_and_shows_its_regions(photos, routing):
     succeed(photos, *SHORT, "--routing", routing, "--image-size", 9, "--out", "out")
     model = load_model("out")

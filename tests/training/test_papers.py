@@ -66,6 +66,7 @@ def test_the_thesis_s_steps_are_those_of_a_plain_loop():
     assert {learning_rate(recipe, step, 100) for step in (0, 50, 99)} == {1e-3}
 
 
+@pytest.mark.slow
 def test_the_thesis_recipe_tests_its_best_epoch_and_can_be_given_more(tmp_path):
     given = ("--recipe", "thesis", "--option", "winners=softmax", "--batch-size", 18)
     data, whole, grown = digits(tmp_path / "data", train=20, size=(22, 22)), tmp_path / "a", tmp_path / "b"
@@ -158,6 +159,7 @@ def test_the_pictures_show_what_the_decoder_draws():
     assert not ends_with(reconstructions.dimensions(model, sample), model.reconstruct(routed)[0])
 
 
+@pytest.mark.slow
 def test_the_sabour_recipe_trains_and_evaluate_saves_its_pictures(tmp_path):
     given = flags(digits(tmp_path / "data", size=(17, 17)), tmp_path / "run", "--recipe", "sabour")
     assert_refused(train(*given, "--routing", "som"), "--routing", "for the decoder")

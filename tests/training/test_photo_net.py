@@ -52,6 +52,7 @@ def test_seamless_shifts_reflect_and_erasing_takes_the_mean():
     assert erased[erased != ramp].unique().tolist() == [0.625]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asked", "model"), [((), "photo"), (("--model", "conv"), "conv")])
 def test_the_best_recipe_resumes_a_run_of_either_net(tmp_path, asked, model):
     best = flags(

@@ -26,9 +26,10 @@ from tests.training.support import (
     tiny_backbone,
 )
 
-pytestmark = pytest.mark.skipif(
-    sys.platform == "win32" or not torch.distributed.is_gloo_available(), reason="needs gloo on loopback"
+no_gloo = sys.platform == "win32" or not (
+    torch.distributed.is_available() and torch.distributed.is_gloo_available()
 )
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(no_gloo, reason="needs gloo on loopback")]
 
 
 def on_loopback():

@@ -49,6 +49,7 @@ def signalled(given, **moment):
     return subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=600)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_ctrl_c_in_a_step_prints_a_command_that_finishes_the_run(data, unbroken, tmp_path):
     out = tmp_path / "it's a run"
@@ -61,6 +62,7 @@ def test_ctrl_c_in_a_step_prints_a_command_that_finishes_the_run(data, unbroken,
     assert_same_run(out, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_kill_while_a_checkpoint_is_written_leaves_the_last_one(data, unbroken, tmp_path):
     process = signalled(flags(data, tmp_path), name="SIGKILL", function="os.fsync", call=6)
@@ -72,6 +74,7 @@ def test_a_kill_while_a_checkpoint_is_written_leaves_the_last_one(data, unbroken
     assert sorted(contents(tmp_path)) == OUTPUTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [
@@ -120,6 +123,7 @@ def test_other_data_is_refused(stopped, tmp_path, other):
     assert_refused(result, stopped / "checkpoint.pt", "was trained on other data")
 
 
+@pytest.mark.slow
 def test_other_test_images_never_replace_a_score(unbroken, tmp_path):
     out, before = shutil.copytree(unbroken, tmp_path / "run"), contents(unbroken)
     other = digits(tmp_path / "other")
@@ -130,6 +134,7 @@ def test_other_test_images_never_replace_a_score(unbroken, tmp_path):
     assert contents(out) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
 def test_a_second_run_is_kept_out_of_a_live_run_s_folder(data, unbroken, tmp_path, monkeypatch, flag):
     train_epoch, results = epochs.train_epoch, []
@@ -145,6 +150,7 @@ def test_a_second_run_is_kept_out_of_a_live_run_s_folder(data, unbroken, tmp_pat
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "expected"), [(0, [0, 1, 2, 3]), (10**6, [0, 3])])
 def test_a_large_model_is_saved_by_the_clock_and_at_the_end(data, tmp_path, monkeypatch, seconds, expected):
     saved = []
@@ -155,6 +161,7 @@ def test_a_large_model_is_saved_by_the_clock_and_at_the_end(data, tmp_path, monk
     assert saved == expected
 
 
+@pytest.mark.slow
 def test_the_data_is_found_from_another_folder_and_may_move(unbroken, tmp_path, monkeypatch):
     out, resume = tmp_path / "out", ("--resume", "--out", tmp_path / "out", "--device", "cpu")
     monkeypatch.chdir(tmp_path)
@@ -177,6 +184,7 @@ def test_a_run_that_diverges_stops_with_a_message(data, tmp_path):
     assert all(tensor.isfinite().all() for tensor in read(tmp_path / "checkpoint.pt")["model"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "message"),
     [(1, "the loss is nan at step 2 of epoch 2"), (3, "the weights are not finite after epoch 2")],

@@ -63,6 +63,7 @@ def test_an_entry_has_the_validation_loss_and_accuracy_of_its_epoch_and_the_wins
     assert [entry["train_loss"] for entry in expected] == found["train_losses"]
 
 
+@pytest.mark.slow
 def test_the_test_split_is_never_in_the_history(data, unbroken, tmp_path):
     assert [sorted(entry) for entry in metrics(unbroken)["history"]] == [
         ["epoch", "train_loss", "win_shares"]

@@ -47,12 +47,13 @@ class Reading:
             lines, again = tee(line.strip("\ufeff\x1a") for line in text)
             reader, line = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True), 1
             try:
-                for cells in reader:
-                    spanned = list(islice(again, reader.line_num + 1 - line))
-                    if checked and len(spanned) > 1:
-                        self._check_quotes(line, spanned, len(cells))
+                for cells, first in zip(reader, again, strict=False):
+                    if reader.line_num > line:
+                        spanned = [first, *islice(again, reader.line_num - line)]
+                        if checked:
+                            self._check_quotes(line, spanned, len(cells))
                     yield line, cells
-                    line += len(spanned)
+                    line = reader.line_num + 1
             except csv.Error as error:
                 raise DataError(f"{self.path}: line {line}: {error}; is a quote left open?") from None
 

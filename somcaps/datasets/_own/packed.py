@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from somcaps.datasets._catalogue import FASHION_MNIST
 from somcaps.datasets._idx import checksum, read_idx, stream_idx
 from somcaps.datasets._own.arrays import paired
-from somcaps.datasets._own.cells import Reading, Row, readings
+from somcaps.datasets._own.cells import Reading, readings
 from somcaps.datasets._own.pictures import is_image
 from somcaps.datasets._own.tables import LABEL_HEADS, key, split_of
 from somcaps.datasets._own.types import TEST, TRAIN, Collection, Example, Stream, clean, some
@@ -69,60 +70,59 @@ def read_idx_set(folder: Path, prefixes: set[str]) -> Collection:
     return Collection(str(folder), parts, tuple(names.values()) or None, numbered=True)
 
 
-def _is_number(cell: str) -> bool:
-    return cell.replace(".", "", 1).isdigit()
+def _numbers(row: list[str]) -> int:
+    return sum(cell.replace(".", "", 1).isdigit() for cell in row)
 
 
-def pixel_table(path: Path) -> Reading | None:
-    """Return how to read the file, if it is a table whose rows are long runs of numbers."""
+def _pixel_table(path: Path) -> Reading | None:
+    """Return how to read the file, if its rows are long runs of numbers, and name no image."""
     for reading in readings(path, sample=1 << 20) if path.suffix.lower() != ".xlsx" else ():
-        for _, row in reading.start(20):
-            if sum(map(_is_number, row)) >= max(_FEWEST_PIXELS, len(row) - 1) and not any(map(is_image, row)):
-                return reading
+        rows = [row for _, row in reading.start(20)]
+        runs = any(_numbers(row) >= max(_FEWEST_PIXELS, len(row) - 3) for row in rows)
+        if runs and not any(is_image(cell) for row in rows for cell in row if not cell.isdigit()):
+            return reading
     return None
 
 
-def _layout(table: Reading, name: str | None) -> tuple[Row, int, bool]:
-    """Return the first row below any titles, the column of labels, and whether that row is a header."""
-    rows = [row for row in table.start(100) if sum(map(bool, row[1])) >= _FEWEST_PIXELS]
-    heads, width = list(map(key, rows[0][1])), len(rows[0][1])
-    if math.isqrt(width - 1) ** 2 != width - 1:
-        raise DataError(f"{table.path}: expected a label and a square of pixels, got {width} columns")
-    named = [at for at, head in enumerate(heads) if head in ({key(name)} if name else LABEL_HEADS)]
-    counted = [int(head) for head in heads if head.isdecimal()]  # pandas numbers its columns
-    titled = (
-        len(counted) < width - 1
-        or set(np.diff(counted)) == {1}
-        or bool(named and not heads[named[0]].isdecimal())
-    )
-    if name is not None and name.isdecimal() and 0 < int(name) <= width:
-        return rows[0], int(name) - 1, titled
-    if name is not None and not named:
-        raise DataError(
-            f"{table.path}: --label-column must be a column's name, or its number from 1, got {name!r}"
-        )
-    # The names of pixels differ only by their numbers. Labels take a few values, and none nearly always.
-    stems = [re.sub(r"\d+", "0", head) for head in heads]
-    named = named or [at for at in (0, width - 1) if stems[at] != stems[1]]
-    last = Counter(cells[-1] for _, cells in rows)
-    if not named and len(last) <= len(rows) / 3 and max(last.values()) <= 0.6 * len(rows):
-        raise DataError(
-            f"{table.path}: ambiguous: the labels could be last; pass --label-column 1 or {width}"
-        )
-    return rows[0], (named or [0])[0], titled
+def _columns(path: Path, rows: list[list[str]], name: str | None) -> tuple[int, list[int], bool]:
+    """Return the column of labels, those of the pixels in order, and whether the first row is a header."""
+    filled, heads = [at for at in range(len(rows[0])) if any(any(row[at : at + 1]) for row in rows)], rows[0]
+    # The names of pixels differ only by their numbers. Unnamed, they are all numbers; pandas counts them.
+    stems = [re.sub(r"[\d.]+", "0", key(head)) for head in heads]
+    common, counted = Counter(stems).most_common(1)[0][0], [int(head) for head in heads if head.isdecimal()]
+    titled = common != "0" or set(np.diff(counted)) == {1} or not LABEL_HEADS.isdisjoint(stems)
+    others = [at for at in filled if stems[at] != common and stems.count(common) >= _FEWEST_PIXELS]
+    named = [at for at in filled if key(heads[at]) in ({key(name)} if name else LABEL_HEADS)]
+    if name and name.isdecimal():
+        named = [at for at in filled if at + 1 == int(name)]
+    last = Counter(row[filled[-1]] for row in rows if len(row) > filled[-1])
+    # Labels take a few values, and none nearly always.
+    could_be_last = len(last) <= len(rows) / 3 and max(last.values()) <= 0.6 * len(rows)
+    if not named and (name or len(others) > 1 or (could_be_last and not others)):
+        got = f", got {name!r}" if name else ""
+        raise DataError(f"{path}: pass --label-column, a column's name or its number from 1{got}")
+    label = (named or others or filled)[0]
+    pixels = [at for at in filled if at != label and at not in others]
+    if math.isqrt(len(pixels)) ** 2 != len(pixels):
+        raise DataError(f"{path}: expected a label and a square of pixels, got {len(filled)} columns")
+    if titled and all(len(re.findall(r"\d+", heads[at])) == 1 for at in pixels):
+        pixels.sort(key=lambda at: int(re.sub(r"\D", "", heads[at])))
+    return label, pixels, titled
 
 
 def _pixel_examples(table: Reading, label_column: str | None, names: dict[str, str]) -> Iterator[Example]:
-    (start, first), column, titled = _layout(table, label_column)
-    path, side = table.path, math.isqrt(len(first))
+    top = [row for row in table.start(100) if sum(map(bool, row[1])) >= _FEWEST_PIXELS]  # below any titles
+    path, (start, first) = table.path, top[0]
+    column, places, titled = _columns(path, [row for _, row in top], label_column)
+    pick, side = itemgetter(*places), math.isqrt(len(places))
     for line, row in table.records():
         if line < start + titled or not any(row) or (titled and row == first):
             continue
         if len(row) != len(first):
             raise DataError(f"{path}: line {line}: has {len(row)} cells, where the first has {len(first)}")
-        label = clean(row.pop(column))
+        label = clean(row[column])
         try:
-            pixels = np.array(row, np.float32).reshape(1, side, side)
+            pixels = np.array(pick(row), np.float32).reshape(1, side, side)
         except ValueError as error:
             raise DataError(f"{path}: line {line}: {error}") from None
         if not (label and ((pixels >= 0) & (pixels <= 255) & (pixels == np.rint(pixels))).all()):
@@ -133,7 +133,7 @@ def _pixel_examples(table: Reading, label_column: str | None, names: dict[str, s
 
 def read_pixel_tables(paths: list[Path], label_column: str | None = None) -> Collection | None:
     """Return the table of pixels among ``paths``, or one for each split, if there are any."""
-    if not (tables := list(filter(None, map(pixel_table, paths)))):
+    if not (tables := list(filter(None, map(_pixel_table, paths)))):
         return None
     parts: dict[str, Iterable[Example]] = {}
     first = tables[0].path
