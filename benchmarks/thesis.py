@@ -8,6 +8,7 @@ again to go on from the runs in runs/. The test split is scored for the table, a
 """
 
 import argparse
+import itertools
 import json
 import math
 import sys
@@ -83,8 +84,10 @@ def main(argv: list[str] | None = None) -> None:
     add("--data", metavar="DIR")
     add("--device")
     add("--epochs", type=int, default=50, help="the most for each variant (50)")
-    add("--minutes", type=float, default=math.inf, help="start no round of turns that would end after this")
-    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add(
+        "--minutes", type=float, default=math.inf, help="after an epoch each, start none that would end later"
+    )
+    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="in the order of turns")
     add("--limit", type=int, metavar="N", help="for a trial: use only N images of each split")
     add("--runs", type=Path, default=ROOT / "runs", metavar="DIR")
     add("--results", type=Path, default=RESULTS / "thesis.json")
@@ -92,17 +95,16 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     results: Results = json.loads(args.results.read_text(encoding="utf-8")) if args.results.exists() else {}
-    deadline, last_round = time.monotonic() + 60 * args.minutes, 0.0
-    for epochs in range(1, args.epochs + 1):
-        began = time.monotonic()
-        if began + last_round > deadline:
+    deadline, last_turn = time.monotonic() + 60 * args.minutes, 0.0
+    for epochs, variant in itertools.product(range(1, args.epochs + 1), args.variants):
+        if epochs_done(folder_of(variant, args)) >= epochs:
+            continue
+        if (began := time.monotonic()) + last_turn > deadline and epochs > 1:
             break
-        for variant in args.variants:
-            if epochs_done(folder_of(variant, args)) < epochs:
-                results.setdefault(args.dataset, {})[variant] = train_to(epochs, variant, args)
-                save(args.results, results)
-                replace_block(args.page, "thesis", report(results))
-        last_round = time.monotonic() - began
+        results.setdefault(args.dataset, {})[variant] = train_to(epochs, variant, args)
+        save(args.results, results)
+        replace_block(args.page, "thesis", report(results))
+        last_turn = time.monotonic() - began
     print(report(results))
 
 

@@ -135,6 +135,15 @@ def shop(tmp_path_factory):
     return path
 
 
+def test_a_model_that_it_trains_answers_a_history(recommend, tmp_path, capsys):
+    (tmp_path / "shop.csv").write_text(CLEAN, encoding="utf-8")
+    recommend.main(["train", str(tmp_path / "shop.csv"), "--out", str(tmp_path / "m.pt"), "--dim", "4"])
+    assert capsys.readouterr().out.startswith("2 users chose 4 items 5 times.")
+    recommend.main(["top", str(tmp_path / "m.pt"), "007", "7"])
+    assert sorted(json.loads(capsys.readouterr().out)["top"]) == ["NA", "thé"]
+
+
+@pytest.mark.slow
 def test_it_trains_and_serves_both_interests(recommend, shop, tmp_path, capsys):
     def top(*history):
         recommend.main(["top", str(tmp_path / "m.pt"), *history, "--count", "16"])

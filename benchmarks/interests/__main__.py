@@ -2,7 +2,7 @@
 
     python -m benchmarks.interests quality --data DIR   # goes on from benchmarks/results/interests.json
     python -m benchmarks.interests speed
-    python -m benchmarks.interests report               # writes the tables into docs/interests.md and README.md
+    python -m benchmarks.interests report               # writes docs/interests.md's tables, and README.md's
 
 DIR holds Beauty.txt and Toys_and_Games.txt, gzipped or not: Amazon reviews by McAuley et al., as prepared in
 https://github.com/RUCAIBox/CIKM2020-S3Rec (the folder data/).

@@ -10,7 +10,7 @@ SIDE = 48
 MAX_EPOCHS = 200
 # Routing takes time for each child and class, so with many classes the positions are pooled to fewer.
 MAX_VOTES = 2**17
-#: For the user's own model, if it has a method ``reconstruct`` as `sabour_capsnet` does.
+#: For a `sabour_capsnet` that is given as the user's own model.
 WITH_DECODER = {"loss": "margin", "reconstruction": RECONSTRUCTION, "lr": 1e-3}
 
 

@@ -20,9 +20,10 @@ def _lists(labels: Counter[str]) -> list[str]:
         several = [name for name in labels if len(parts[name]) > 1]
         if marks == ";|":
             found = [name for name in several if any(uses[part] > 1 for part in parts[name])]
-        else:  # names have these marks too, as "hot dog" does; and "red car" and "blue bus" are of one length
+        elif len(set(map(len, parts.values()))) == 1:  # such as "red car" and "blue bus"
+            continue
+        else:  # names have these marks too, as "hot dog" does
             found = [name for name in several if all(uses[part] > 1 for part in parts[name])]
-            found *= len(set(map(len, parts.values()))) > 1
         if len(found) > len(several) / 2:
             return found
     return []
@@ -33,14 +34,9 @@ def _not_classes(labels: Counter[str]) -> str | None:
     if all(re.fullmatch(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", name) for name in labels):
         fractions = [name for name in labels if float(name.replace(",", ".")) % 1]
         rare = [name for name, count in labels.items() if count == 1]
-        numbers = (
-            fractions
-            if len(labels) > 2 and fractions
-            else rare
-            if len(rare) > max(5, len(labels) / 10)
-            else []
-        )
-        return f"labels such as {some(numbers[:3])} look like measurements" if numbers else None
+        if len(rare) > max(5, len(labels) / 10) or (fractions and len(labels) > 2):
+            return f"labels such as {some((fractions or rare)[:3])} look like measurements"
+        return None
     return f"labels such as {some(lists[:3])} look like lists" if (lists := _lists(labels)) else None
 
 

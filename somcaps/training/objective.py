@@ -15,7 +15,8 @@ from somcaps.training.recipe import Recipe
 
 def run_model(model: nn.Module, images: Tensor, precision: str) -> Routed:
     """Call the model, in the layout and the precision of training."""
-    with torch.autocast(images.device.type, torch.bfloat16) if precision == "bfloat16" else nullcontext():
+    reduced = precision == "bfloat16"
+    with nullcontext() if images.is_meta else torch.autocast(images.device.type, torch.bfloat16, reduced):
         return model(images.contiguous(memory_format=layout(images.device)))
 
 

@@ -15,6 +15,7 @@ import somcaps
 from somcaps.datasets import SampleWarning, Split
 from somcaps.datasets.own import VALIDATION, labelled
 from somcaps.models import CapsNet
+from somcaps.models.reference import DecodingCapsNet
 from somcaps.training import backbone, board, checkpoint, epochs, folders, nets, options
 from somcaps.training.classifier import Classifier
 from somcaps.training.data import Data, Source, absolute, load
@@ -86,7 +87,7 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
             chosen = adapted(recipe, len(data.task.train.labels), data.image_shape, len(data.classes))
             if chosen.get("muon") and all(on_all(fast_at_bfloat16, job.device)):
                 chosen["precision"] = "bfloat16"
-            chosen |= WITH_DECODER if hasattr(job.model, "reconstruct") else {}
+            chosen |= WITH_DECODER if isinstance(job.model, DecodingCapsNet) else {}
             recipe = Recipe(**chosen | settings)
         reseed(recipe.seed, 0)
         try:

@@ -44,7 +44,7 @@ def test_erase_blanks_one_square_in_about_half():
         assert line.any(0).all()
 
 
-@pytest.mark.parametrize("warp", [0.5, 1.0])
+@pytest.mark.parametrize("warp", [0.5, pytest.param(1.0, marks=pytest.mark.slow)])
 def test_warp_spans_its_documented_ranges(warp, monkeypatch):
     # An image of its own coordinates shows the matrix in its slopes, exactly if sampled bilinearly.
     sample = F.grid_sample

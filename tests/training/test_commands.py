@@ -178,6 +178,7 @@ def test_the_onnx_file_serves_by_itself(trained, new, tmp_path, runtime):
     assert b"classifiers.py" not in (tmp_path / "a/model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_file_that_fails_the_check_is_not_put_in_place(tmp_path, runtime):
     class OtherWhenExported(torch.nn.Flatten):
         def forward(self, images):

@@ -126,9 +126,7 @@ def test_two_processes_train_every_router_and_uneven_shares(folder, name):
 
 
 def test_two_processes_stop_early_together(folder):
-    assert "Stopped after epoch" in outcome(folder, "watched").out
-    found = metrics(folder / "watched")
-    assert len(found["history"]) == found["kept_epoch"] + 1
+    assert "Stopped after epoch 3 of 9.\nKept epoch 2" in outcome(folder, "watched").out
 
 
 def test_two_processes_report_the_loss_on_the_scale_of_one(data, folder, tmp_path):

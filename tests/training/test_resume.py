@@ -105,9 +105,9 @@ def test_a_run_stopped_after_its_last_epoch_is_only_scored(unbroken, tmp_path):
     ("more", "cause"),
     [
         (("--epochs", 4), "epochs=3, and cannot be resumed with 4"),
-        (("--seed", 1), "seed=0"),
-        (("--validation",), "validation=False"),
-        (("--dataset", "fashion-mnist"), "dataset='mnist'"),
+        pytest.param(("--seed", 1), "seed=0", marks=pytest.mark.slow),
+        pytest.param(("--validation",), "validation=False", marks=pytest.mark.slow),
+        pytest.param(("--dataset", "fashion-mnist"), "dataset='mnist'", marks=pytest.mark.slow),
         (("--recipe", "best"), "cannot be resumed"),
     ],
 )

@@ -23,7 +23,6 @@ def scenarios(data, rank):
         "stopped": ("--resume",),
         "uneven": ("--batch-size", 3, "--epochs", 1),
         **{routing: ("--routing", routing, "--epochs", 1) for routing in ROUTERS},
-        "watched": ("--validation-share", 0.25, "--keep-best", "--patience", 1, "--epochs", 9, "--lr", 0.3),
         "decoder": ("--recipe", "sabour", "--data", "large", "--epochs", 1),
         "usage": ("--epochs", "many"),
         "value": ("--epochs", 0),
@@ -64,6 +63,11 @@ def main(folder, data, rank):
         with mock.patch.object(epochs, "train_epoch", first_epoch_only):
             train(*given, "--out", f"{name}-stopped")
         results[f"{name}-stopped"] = train("--resume", "--device", "cpu", "--out", f"{name}-stopped")
+    # Only the leader validates, so the other process has to learn from it when to stop.
+    losses = [{"validation_loss": loss, "validation_accuracy": 0.5} for loss in (2.0, 1.0, 3.0)]
+    with mock.patch.object(epochs, "validate", side_effect=losses if rank == 0 else []):
+        watched = ("--validation-share", 0.25, "--keep-best", "--patience", 1, "--epochs", 9)
+        results["watched"] = train(*flags(data, "watched", *watched))
     results["unreadable"] = train("broken", "--out", "unreadable")
     Path(f"{rank}.json").write_text(json.dumps(results), encoding="utf-8")
     gc.collect()

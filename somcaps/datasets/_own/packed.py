@@ -6,6 +6,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -76,11 +77,12 @@ def _numbers(row: list[str]) -> int:
 
 def _pixel_table(path: Path) -> Reading | None:
     """Return how to read the file, if its rows are long runs of numbers, and name no image."""
-    for reading in readings(path, sample=1 << 20) if path.suffix.lower() != ".xlsx" else ():
-        rows = [row for _, row in reading.start(20)]
-        runs = any(_numbers(row) >= max(_FEWEST_PIXELS, len(row) - 3) for row in rows)
-        if runs and not any(is_image(cell) for row in rows for cell in row if not cell.isdigit()):
-            return reading
+    with suppress(DataError):  # the reader of labels will say why
+        for reading in readings(path, sample=1 << 20) if path.suffix.lower() != ".xlsx" else ():
+            rows = [row for _, row in reading.start(20)]
+            runs = any(_numbers(row) >= max(_FEWEST_PIXELS, len(row) - 3) for row in rows)
+            if runs and not any(is_image(cell) for row in rows for cell in row if not cell.isdigit()):
+                return reading
     return None
 
 

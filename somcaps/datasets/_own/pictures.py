@@ -75,7 +75,7 @@ def _opened(picture: Any) -> Iterator[Image.Image]:
     with io.BytesIO(picture) if isinstance(picture, bytes) else open(picture, "rb") as file:
         start = file.read(16)
         # A camera's raw file would open as a TIFF of its thumbnail.
-        unread, tiff = suffix in _UNREAD.split(), start.startswith((b"II*", b"MM\0*", b"II+", b"MM\0+"))
+        unread, tiff = suffix in _UNREAD.split(), start[:4] in TiffImagePlugin.PREFIXES
         file.seek(0)
         Image.init()
         try:
