@@ -1,37 +1,64 @@
-"""`fit_map` beside MiniSom and TorchSOM, on raw data: errors, time and memory.
+"""Maps beside fastersom, XPySom, MiniSom and FAISS: time, errors, clusters and memory. See maps.md.
 
     pip install ".[soms]"
-    python -m benchmarks.maps SECTION... [--data MNIST_FOLDER]
+    python -m benchmarks.maps SECTION... [--data MNIST_FOLDER] [--cells CSV] [--ecg TSV]
 
-Runs the named sections and replaces their entries in results/maps.json. `report` writes the tables of
-docs/maps.md from that file, and `picture` draws that page's picture. Every library's nodes are scored by
-the same two functions, on the points that they were fitted to.
+Runs the named sections and replaces their entries in results/maps.json. `report` writes the tables from that
+file, and `picture` draws the picture of docs/maps.md.
 """
 
 import argparse
 import json
-import statistics
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
-from benchmarks._measure import IMAGES, RESULTS, ROOT, machine, peak_mb, replace_block, save, table
+from benchmarks import _map_peers as peers
+from benchmarks import _map_report as report
+from benchmarks._measure import IMAGES, RESULTS, machine, peak_mb, save
 from somcaps import SOMRouting, datasets, maps, plots
 
-RAW, PAGE = RESULTS / "maps.json", ROOT / "docs" / "maps.md"
-CPU = torch.device("cpu")
-SEEDS = range(3)
-#: A tuned map is the one that fits most closely, of those whose mean topographic error is at most this.
-MOST_FOLDED = 0.05
-MINISOM_USUAL = {"side / sigma": 3, "decay": "epoch"}
+RAW, CPU, SEEDS = RESULTS / "maps.json", torch.device("cpu"), range(3)
+PEERS = ("faiss-cpu", "fastersom", "minisom", "xpysom")
+#: Each large table's name, the side of its map, and the radius at which our errors are fastersom's.
+TABLES = {
+    "mnist": ("MNIST, 60,000 x 784", 20, 0.7),
+    "cells": ("cells, 1,000,000 x 7", 30, 1.05),
+    "blobs": ("blobs, 480,000 x 34", 30, 1.1),
+}
 Row = dict[str, Any]
+
+
+def cytometry(args: argparse.Namespace) -> tuple[pd.DataFrame, pd.Series]:
+    if args.cells is None:
+        raise SystemExit("this needs the table of cells that benchmarks/maps.md describes; give --cells")
+    cells = pd.read_csv(args.cells)
+    return cells, cells.pop("gate")
+
+
+def large(name: str, args: argparse.Namespace) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if name == "mnist":
+        images = datasets.load("mnist", args.data).train.images
+        if len(images) != 60_000:
+            raise SystemExit(f"this needs MNIST's 60,000 digits, got {len(images):,}; give --data")
+        return (images.flatten(1) / 255).numpy()
+    if name == "cells":
+        centres, count, noise = cytometry(args)[0].to_numpy("f4"), 1_000_000, 0.1
+    else:
+        centres, count, noise = 1.5 * random.standard_normal((40, 34), "f4"), 480_000, 0.5
+    drawn = centres[random.integers(len(centres), size=count)]
+    return drawn + noise * random.standard_normal(drawn.shape, "f4")
 
 
 def errors(nodes: Any, points: np.ndarray, side: int) -> Row:
@@ -43,33 +70,63 @@ def errors(nodes: Any, points: np.ndarray, side: int) -> Row:
     }
 
 
-def ours(points: np.ndarray, side: int, seed: int, setting: Row) -> torch.Tensor:
+def ours(points: np.ndarray, side: int, seed: int, **setting: Any) -> np.ndarray:
+    return maps.SelfOrganizingMap((side, side), random_state=seed, **setting).fit(points).nodes_
+
+
+def routed(points: np.ndarray, side: int, seed: int, setting: Row) -> torch.Tensor:
     return maps.fit_map(points, (side, side), seed=seed, **setting).parents
 
 
-def minisom(points: np.ndarray, side: int, seed: int, setting: Row, epochs: float = 10) -> np.ndarray:
-    """Its sigma and learning rate fall to about a third, after each "epoch" or each "step"."""
-    from minisom import MiniSom
-
-    som = MiniSom(side, side, points.shape[1], sigma=side / setting["side / sigma"], random_seed=seed)
-    som.pca_weights_init(points)
-    if setting["decay"] == "epoch":
-        som.train(points, epochs, random_order=True, use_epochs=True)
-    else:
-        som.train(points, round(epochs * len(points)), random_order=True)
-    return som.get_weights()
+def timed(work: Callable[[], Any]) -> tuple[Any, Row]:
+    began, used = time.perf_counter(), time.process_time()
+    found = work()
+    return found, {"s": round(time.perf_counter() - began, 3), "cpu_s": round(time.process_time() - used, 3)}
 
 
-def torchsom(points: np.ndarray, side: int, seed: int, setting: Row) -> torch.Tensor:
-    from torchsom import SOM
+def fit(name: str, which: str, args: argparse.Namespace) -> Iterator[Row]:
+    """The fast libraries take turns, over three seeds. A slow one runs once."""
+    (title, side, radius), points = TABLES[name], large(name, args)
+    libraries: dict[str, Callable[..., Any]] = {
+        "fast": {
+            "somcaps": partial(ours, radius=radius),
+            "somcaps, `fit_map`": partial(routed, setting={"radius": radius}),
+            "fastersom": peers.fastersom,
+            "fastersom, 3 epochs": partial(peers.fastersom, n_epochs=3),
+        },
+        "xpysom": {"XPySom": peers.xpysom},
+        "minisom": {"MiniSom, one batch pass": peers.minisom_batch},
+    }[which]
+    for run in libraries.values():  # so that no import or compiler is timed
+        run(points[:100], 3, 0)
+    for seed, (library, run) in product(SEEDS if which == "fast" else [0], libraries.items()):
+        nodes, times = timed(partial(run, points, side, seed))
+        yield {"data": title, "library": library, "seed": seed, **times, **errors(nodes, points, side)}
 
-    som = SOM(side, side, points.shape[1], sigma=side / 3, device="cpu", random_seed=seed, **setting)
-    som.initialize_weights(torch.from_numpy(points), "pca")
-    som.fit(torch.from_numpy(points), verbose=False)
-    return som.weights.data
+
+def search(args: argparse.Namespace) -> Iterator[Row]:
+    import faiss
+    from fastersom import SOM
+
+    for name, (title, side, radius) in TABLES.items():
+        points = large(name, args)
+        som, index = maps.fit_map(points, (side, side), radius=radius), faiss.IndexFlatL2(points.shape[1])
+        index.add(som.parents.numpy())
+        libraries = {
+            "somcaps": partial(maps.best_nodes, som),
+            "FAISS": lambda points, index=index: index.search(points, 1)[1][:, 0],
+            "fastersom": SOM.from_weights(
+                som.parents.numpy(), n_rows=side, n_cols=side, device="cpu"
+            ).predict,
+        }
+        expected = maps.best_nodes(som, points).numpy()
+        for _, (library, run) in product(range(5), libraries.items()):
+            time.sleep(0.3)  # until the last library's threads have stopped spinning
+            found, times = timed(partial(run, points))
+            yield {"data": title, "library": library, **times, "same": (np.asarray(found) == expected).mean()}
 
 
-def quality(_: str | None) -> Iterator[Row]:
+def quality(_: argparse.Namespace) -> Iterator[Row]:
     from sklearn.datasets import load_digits, load_iris
 
     for name, points, side in [
@@ -80,160 +137,113 @@ def quality(_: str | None) -> Iterator[Row]:
         # Six settings each, over the same range of final widths.
         radii = [{"radius": round(radius, 2)} for radius in np.geomspace(side / 15, side / 6, 6).tolist()]
         sigmas = [{"side / sigma": n, "decay": decay} for n, decay in product((5, 3, 2), ("epoch", "step"))]
-        for library, fit, settings in [("fit_map", ours, [{}, *radii]), ("MiniSom", minisom, sigmas)]:
+        for library, run, settings in [("fit_map", routed, [{}, *radii]), ("MiniSom", peers.minisom, sigmas)]:
             for setting in settings:
-                runs = [errors(fit(points, side, seed, setting), points, side) for seed in SEEDS]
-                scores = {key: [run[key] for run in runs] for key in runs[0]}
+                runs = [errors(run(points, side, seed, setting), points, side) for seed in SEEDS]
+                scores = {key: [each[key] for each in runs] for key in runs[0]}
                 yield {"data": name, "side": side, "library": library, "setting": setting, **scores}
 
 
-def digits(folder: str | None) -> np.ndarray:
-    images = datasets.load("mnist", folder).train.images
-    if len(images) != 60_000:
-        raise SystemExit(f"this needs MNIST's 60,000 digits, got {len(images):,}; give --data")
-    return images.flatten(1).numpy()
+def clusters(args: argparse.Namespace) -> Iterator[Row]:
+    """The adjusted Rand index, as a mean over seeds. For the cells it is the worst with 6 to 10 clusters."""
+    from scipy.cluster.hierarchy import fcluster, linkage
+    from sklearn import datasets as bundled
+    from sklearn.cluster import KMeans
+    from sklearn.metrics import adjusted_rand_score
+    from sklearn.preprocessing import scale
 
-
-def speed(folder: str | None) -> Iterator[Row]:
-    import minisom as _minisom  # noqa: F401  (so that no import is timed)
-    import torchsom as _torchsom  # noqa: F401
-
-    points = digits(folder).astype(np.float32)
-    batches = {"epochs": 10, "batch_size": 512, "learning_rate": 2.0, "search_backend": "torch"}
-    # MiniSom comes last: in a fresh process the allocator gives its work space back to the system at every
-    # step, which makes it several times as slow.
-    runs: list[tuple[str, str, Callable[..., Any], Row, int]] = [
-        *[("fit_map", "defaults", ours, {}, seed) for seed in SEEDS],
-        ("fit_map", "`radius=1`", ours, {"radius": 1.0}, 0),
-        ("TorchSOM", "10 epochs", torchsom, batches, 0),
-        ("MiniSom", "half an epoch", partial(minisom, epochs=0.5), MINISOM_USUAL | {"decay": "step"}, 0),
-    ]
-    for library, work, fit, setting, seed in runs:
-        began, used = time.perf_counter(), time.process_time()
-        nodes = fit(points, 20, seed, setting)
-        times = {"s": round(time.perf_counter() - began, 2), "cpu_s": round(time.process_time() - used, 2)}
-        yield {
-            "library": library,
-            "work": work,
-            "setting": setting,
-            "seed": seed,
-            **times,
-            **errors(nodes, points, 20),
-        }
-
-
-def memory(folder: str | None) -> Iterator[Row]:
-    """The peaks of what torch and NumPy allocate, added up. The points are bytes, held beforehand."""
-    points = np.tile(digits(folder), (4, 1))
-    for count in (15_000, 60_000, 240_000):
-        fit = partial(maps.fit_map, points[:count], (20, 20), epochs=1)
-        tensors = peak_mb(fit, CPU)
-        tracemalloc.start()
-        fit()
-        arrays = tracemalloc.get_traced_memory()[1] / 1e6
-        tracemalloc.stop()
-        yield {"points": count, "torch_mb": tensors, "numpy_mb": round(arrays, 2)}
-
-
-def _mean(row: Row, key: str) -> float:
-    return statistics.mean(row[key])
-
-
-def _tuned(rows: list[Row]) -> Row:
-    return min(
-        rows, key=lambda row: (max(_mean(row, "topographic"), MOST_FOLDED), _mean(row, "quantization"))
-    )
-
-
-def _cell(row: Row) -> str:
-    folds = "-".join(dict.fromkeys(f"{100 * pick(row['topographic']):.1f}" for pick in (min, max)))
-    fits = "-".join(dict.fromkeys(f"{pick(row['quantization']):#.3g}" for pick in (min, max)))
-    return f"{fits}, {folds}%"
-
-
-def tables(results: Row) -> dict[str, str]:
-    fits = []
-    for name, side in dict.fromkeys((row["data"], row["side"]) for row in results["quality"]["rows"]):
-        (default, *own), peer = (
-            [row for row in results["quality"]["rows"] if (row["data"], row["library"]) == (name, library)]
-            for library in ("fit_map", "MiniSom")
+    tables = {}
+    for name in ("iris", "wine", "breast_cancer", "digits"):
+        points, labels = getattr(bundled, f"load_{name}")(return_X_y=True)
+        tables[name.replace("_", " ")] = (
+            scale(points) if name in ("wine", "breast_cancer") else points,
+            labels,
         )
-        usual = next(row for row in peer if row["setting"] == MINISOM_USUAL)
-        fits.append([name, f"{side} x {side}", *map(_cell, (default, usual, _tuned(own), _tuned(peer)))])
-
-    runs: dict[str, list[Row]] = {}
-    for row in results["speed"]["rows"]:
-        runs.setdefault(f"{row['library']}, {row['work']}", []).append(row)
-    keys = ("s", "cpu_s", "quantization", "topographic")
-    medians = {
-        name: [statistics.median(row[key] for row in rows) for key in keys] for name, rows in runs.items()
-    }
-    least = medians["fit_map, defaults"][0]
-    times = [
-        [name, f"{wall:.1f}", f"{wall / least:.0f}", f"{cpu:.1f}", f"{fit:.0f}", f"{folds:.1%}"]
-        for name, (wall, cpu, fit, folds) in medians.items()
-    ]
-    peaks = results["memory"]["rows"]
-    return {
-        "quality": table(
-            ["data", "lattice", "`fit_map`", "MiniSom", "`fit_map`, tuned", "MiniSom, tuned"], fits
-        ),
-        "speed": table(
-            ["", "seconds", "times as long", "CPU seconds", "quantisation error", "topographic error"], times
-        ),
-        "memory": table(
-            ["points", *[f"{row['points']:,}" for row in peaks]],
-            [["peak, MB", *[f"{row['torch_mb'] + row['numpy_mb']:.0f}" for row in peaks]]],
-        ),
-    }
-
-
-def picture(folder: str | None) -> None:
-    from PIL import Image
-
-    data = datasets.load("mnist", folder).train
-    images, labels = data.images[:4000], data.labels[:4000]
-    points = images.flatten(1)
-    som = maps.fit_map(points, (12, 12), topology="hexagonal")
-    panels = []
-    for figure in (
-        plots.nearest_inputs(som, points, images),
-        plots.label_map(som, points, labels),
-        plots.u_matrix(som),
-        plots.hit_map(som, points),
-    ):
-        figure.set(size_inches=(4.2, 3.4), dpi=100)
-        figure.canvas.draw()
-        panels.append(np.asarray(figure.canvas.buffer_rgba())[..., :3])
-    Image.fromarray(np.vstack([np.hstack(panels[:2]), np.hstack(panels[2:])])).save(
-        IMAGES / "maps.png", optimize=True
+    tables["MNIST, 5,000"] = (
+        large("mnist", args)[:5000],
+        datasets.load("mnist", args.data).train.labels[:5000],
     )
+    if args.ecg is not None:
+        beats = np.loadtxt(args.ecg)
+        tables["ECG5000"] = beats[:, 1:], beats[:, 0]
+    cells, gates = cytometry(args)
+    for size in ("", ", 10 x 10"):
+        tables[f"cells{size}"] = cells.to_numpy(), gates
+        tables[f"cells, standardised{size}"] = scale(cells), gates
+
+    def cuts(points: np.ndarray, lattice: Any, count: int, seed: int) -> dict[str, np.ndarray]:
+        som = maps.SelfOrganizingMap(lattice, n_clusters=count, random_state=seed).fit(points)
+        busy, best = np.unique(maps.best_nodes(som, points), return_inverse=True)
+        nodes, kmeans = som.nodes_[busy], KMeans(count, n_init=10, random_state=seed)
+        found = {"ours": som.labels_}
+        for method in ("average", "complete", "ward"):
+            found[method] = fcluster(linkage(nodes, method), count, "maxclust")[best]
+        found["k-means of nodes"] = kmeans.fit_predict(nodes, sample_weight=som.hits_[busy])[best]
+        return found | {"k-means of rows": kmeans.fit_predict(points)}
+
+    for name, (points, labels) in tables.items():
+        labels = np.asarray(labels)
+        judged = labels.astype(str) != "Unlabeled"
+        counts, pick = (range(6, 11), np.min) if "cells" in name else ([len(set(labels))], np.mean)
+        lattice = (10, 10) if "10 x 10" in name else None
+        runs = [cuts(points, lattice, count, seed) for count, seed in product(counts, SEEDS)]
+        for method in runs[0]:
+            scores = [adjusted_rand_score(labels[judged], run[method][judged]) for run in runs]
+            yield {"data": name, "method": method, "ari": round(pick(scores), 4)}
+
+
+def memory(args: argparse.Namespace) -> Iterator[Row]:
+    """The peaks of what torch and NumPy allocate, added up, for a 20 x 20 map of a file of cells."""
+    million = large("cells", args)
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := Path(folder, "cells"), "wb") as file:
+            file.writelines([million.tobytes()] * 20)
+        for count in (1_000_000, 5_000_000, 20_000_000):
+            points, row = np.memmap(path, "f4", "r", shape=(count, 7)), {"rows": count}
+            for key, labels in (("mb", False), ("labelled_mb", True)):
+                tracemalloc.start()
+                work = partial(ours, points, 20, 0, n_clusters=8, compute_labels=labels)
+                work()
+                arrays = tracemalloc.get_traced_memory()[1] / 1e6
+                tracemalloc.stop()
+                row[key] = round(arrays + peak_mb(work, CPU), 1)
+            yield row
+
+
+def picture(args: argparse.Namespace) -> None:
+    from matplotlib import pyplot
+
+    cells, gates = cytometry(args)
+    som = maps.SelfOrganizingMap(topology="hexagonal", n_clusters=8, random_state=0).fit(cells)
+    figure = pyplot.figure(figsize=(10.5, 3.9), layout="constrained")
+    left, right = figure.subfigures(1, 2, width_ratios=(4, 6))
+    plots.clusters(som, names=pd.crosstab(som.labels_, gates).idxmax(axis=1), ax=left.subplots())
+    plots.component_planes(som, ["CD19", "CD3", "CD4", "CD8", "TCRgd", "NK1.1"], ax=right.subplots(2, 3))
+    figure.savefig(IMAGES / "maps.png", dpi=100)
 
 
 def main() -> None:
-    sections = {run.__name__: run for run in (quality, speed, memory)}
+    sections: dict[str, Any] = {run.__name__: run for run in (search, quality, clusters, memory)}
+    for name, which in product(TABLES, ("fast", "xpysom", "minisom")):
+        sections[f"fit-{name}-{which}"] = partial(fit, name, which)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="+", choices=[*sections, "report", "picture"])
-    parser.add_argument("--data")
+    for flag in ("--data", "--cells", "--ecg"):
+        parser.add_argument(flag)
     args = parser.parse_args()
     results = json.loads(RAW.read_text(encoding="utf-8")) if RAW.exists() else {}
     for name in args.sections:
         if name == "picture":
-            picture(args.data)
+            picture(args)
         elif name == "report":
-            for block, text in tables(results).items():
-                replace_block(PAGE, block, text)
+            report.write(results)
         else:
             rows = []
-            for row in sections[name](args.data):
+            for row in sections[name](args):
                 print(row, flush=True)
                 rows.append(row)
-            peers = {
-                peer: version(peer)
-                for peer in {"quality": ["minisom"], "speed": ["minisom", "torchsom"]}.get(name, [])
-            }
-            results[name] = {"machine": machine(CPU) | peers, "rows": rows}
-            save(RAW, results)
+            results[name] = {"machine": machine(CPU) | {peer: version(peer) for peer in PEERS}, "rows": rows}
+            save(RAW, {name: results[name] for name in sections if name in results})
 
 
 if __name__ == "__main__":

@@ -98,8 +98,19 @@ def train_briefly(page, folder):
     assert cli.main(["train", "--limit", "32", "--epochs", "1"]) == 0
 
 
+def write_made_up_cells(page, folder):
+    pandas, _, _ = map(pytest.importorskip, ("pandas", "sklearn", "bokeh"))
+    kinds, noise = np.arange(300) % 3, np.random.default_rng(0).normal(size=(300, 3))
+    cells = pandas.DataFrame(5 * np.eye(3)[kinds] + noise, columns=["CD4", "CD8", "CD19"])
+    cells.assign(gate=cells.columns[kinds]).to_csv(folder / "cells.csv", index=False)
+
+
 # What a page takes the reader to have done already, and what it says that its examples give.
-BEFORE = {"your-images.md": deploy_made_up_flowers, "training.md": train_briefly}
+BEFORE = {
+    "your-images.md": deploy_made_up_flowers,
+    "training.md": train_briefly,
+    "maps.md": write_made_up_cells,
+}
 AFTER = {
     "layers.md": lambda names, printed: names["accuracy"] > 0.9,
     "your-images.md": lambda names, printed: "roses" in printed.splitlines(),

@@ -31,8 +31,9 @@ def texts(artists):
     return [artist.get_text() for artist in artists]
 
 
+@pytest.mark.slow
 def test_matplotlib_is_loaded_only_to_draw():
-    code = "import sys, somcaps; a = 'somcaps.plots' in sys.modules; import somcaps.plots; print(a, 'matplotlib' in sys.modules)"  # noqa: E501
+    code = "import sys, somcaps; a = 'somcaps.plots' in sys.modules; import somcaps.plots; print(a, bool({'matplotlib', 'bokeh', 'sklearn'} & set(sys.modules)))"  # noqa: E501
     printed = subprocess.check_output([sys.executable, "-c", code], encoding="utf-8")
     assert printed.split() == ["False", "False"]
 
@@ -204,9 +205,12 @@ def test_nearest_images_lie_at_their_nodes(topology, shift, form):
         assert_allclose(drawn[top : top + 2, left : left + 4], image.permute(1, 2, 0) / 255, 1e-6)
 
 
-def test_nearest_texts_are_cut_to_fit():
-    figure = plots.nearest_inputs(SOM, [[20], [0], [5]], ["long " * 20, "a", "b"])
-    assert texts(figure.axes[0].texts) == [*"aabb", *["long long\nlong long\nlong long…"] * 2]
+def test_a_node_shows_the_nearest_of_its_own_inputs_or_none():
+    points = [[20], [0], [6.4], [12.4], [0.2]]  # the third is nearest to node 3, but belongs to node 2
+    figure = plots.nearest_inputs(SOM, points, ["long " * 20, *"abcd"])
+    assert texts(figure.axes[0].texts) == [*"abc", "long long\nlong long\nlong long…"]
+    [drawn] = pixels(plots.nearest_inputs(SOM, points, torch.arange(5.0).view(5, 1, 1, 1) / 8))
+    assert_allclose(drawn[::2, ::2], [[1 / 8, 1, 2 / 8], [3 / 8, 0, 1]])
 
 
 @pytest.mark.parametrize(
@@ -233,6 +237,7 @@ def test_the_users_text_stays_text(draw):
     [
         (lambda: plots.u_matrix(torch.ones(2, 3)), "som must be a SOMRouting"),
         (lambda: plots.label_map(SOM, POINTS, list("abcdef"), names="abcdef"), "labels must be integers if"),
+        (lambda: plots.u_matrix(SOM, ax=[]), "ax must be one matplotlib Axes, got list"),
         (lambda: plots.nearest_inputs(SOM, POINTS, "abcdef"), "inputs must be images or"),
         (lambda: plots.nearest_inputs(SOM, POINTS, [IMAGES[0]] * 6), "images stacked in one tensor"),
     ],
@@ -264,6 +269,10 @@ def test_input_of_the_wrong_type_is_named(call, message):
         (lambda: plots.sweep(torch.nn.Identity(), torch.ones(2, 3), 0, 3), "dimensions must be .* 0 to 2"),
         (lambda: plots.sweep(torch.nn.Identity(), torch.ones(2, 3), 0, 0, offsets=[]), "offsets must hold"),
         (lambda: plots.sweep(torch.nn.Identity(), torch.ones(2, 3), 0, 0), "the decoder's output"),
+        (lambda: plots.clusters(SOM), "som must have clusters"),
+        (lambda: plots.component_planes(SOM, "x"), r"columns must be among \['column 0'\], .* got 'x'"),
+        (lambda: plots.component_planes(SOM, ax=[]), "ax must hold 1 Axes, one for each column, got 0"),
+        (lambda: plots.component_planes(SOMRouting(1, 65, lattice=(1, 1))), "pick some of the 65 columns"),
         (lambda: plots.u_matrix(SOMRouting(4, 2)), "som must have a lattice"),
         (lambda: plots.hit_map(SOM, [[1, 2]]), r"points must have shape \(points, 1\)"),
         (lambda: plots.label_map(SOM, POINTS, np.arange(6) / 2), "labels must name classes, got 0.5"),

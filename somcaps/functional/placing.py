@@ -1,6 +1,7 @@
 """Where to put a map's nodes, given a sample of the data."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def plane(centred: Tensor, axes: Tensor, lattice: tuple[int, int], topology: str
 
 def scatter(
     votes: Tensor,
-    present: Tensor,
+    present: Callable[[int], Tensor],
     nodes: Tensor,
     moving: Tensor,
     places: Tensor | None,
@@ -58,7 +59,7 @@ def scatter(
 
     Args:
         votes: ``(M, J or 1, D)``.
-        present: Which nodes may take each vote, ``(M, J)``.
+        present: Takes a node to the votes that it may take, ``(M,)``.
         nodes: ``(J, D)``.
         moving: Which of them to place, ``(J,)``. The others are the first winners.
         places: The nodes' `positions`, if each is to take a vote from the nearest winners on the lattice.
@@ -68,17 +69,18 @@ def scatter(
         The nodes, and which have moved. One stays if every vote that it may take has a node on it.
     """
     votes, nodes, moved = votes.expand(-1, len(nodes), -1), nodes.clone(), torch.zeros_like(moving)
-    costs, winners = torch.full_like(votes[:, 0, 0], torch.inf), torch.zeros_like(present[:, 0]).long()
+    costs = torch.full_like(votes[:, 0, 0], torch.inf)
+    winners = torch.zeros_like(costs, dtype=torch.int64)
 
     def compete(node: int) -> None:
         squares = (votes[:, node] - nodes[node]).square_().sum(1)
-        won = present[:, node] & (squares < costs)
+        won = present(node) & (squares < costs)
         costs[won], winners[won] = squares[won], node
 
     for node in (~moving).nonzero()[:, 0].tolist():
         compete(node)
     for node in moving.nonzero()[:, 0].tolist():
-        odds = torch.where(present[:, node], costs, 0.0)
+        odds = torch.where(present(node), costs, 0.0)
         if odds.isinf().any():  # votes that no node may take yet
             odds = odds.isinf().to(odds.dtype)
         elif not odds.any():

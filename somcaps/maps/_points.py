@@ -1,147 +1,164 @@
-"""Read points a chunk at a time, and find the nodes nearest to each."""
+"""Read a table of points a chunk at a time, on the device that works on it."""
 
-from collections.abc import Iterator
+import math
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from somcaps._precision import no_autocast
-from somcaps.ops.norms import rescale
-
-#: Entries in a chunk of points, or in its distances from the nodes.
-CHUNK = 2**20
-# A squared distance under this share of the point's squared length has few digits left in float32.
-_CANCELLED = 1e-4
+#: The most entries and the most rows in a chunk. A CPU wants them in its cache, and a GPU few launches.
+CHUNK = {"cpu": (2**21, 2**16), "other": (2**24, 2**20)}
 
 
-def _table(points: Any) -> tuple[Any, list[tuple[str, str, int]]]:
+def is_pandas(x: Any) -> bool:
+    return hasattr(x, "iloc") and x.ndim == 2
+
+
+def is_polars(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("polars"), "DataFrame", ()))
+
+
+def _table(name: str, points: Any) -> tuple[Any, list[tuple[str, str, int]]]:
     """Return the points in a form that can be sliced, and the name, NumPy kind and size of their types."""
     if isinstance(points, Tensor):
         if points.layout != torch.strided:
-            raise TypeError(f"points must be dense, got {points.layout}; pass points.to_dense()")
+            raise TypeError(f"{name} must be dense, got {points.layout}; pass {name}.to_dense()")
         kind = "c" if points.is_complex() else "f" if points.is_floating_point() else "i"
         return points.detach(), [(f"a tensor of {points.dtype}", kind, points.element_size())]
-    if hasattr(points, "iloc") and points.ndim == 2:  # as one array, a data frame could be a copy, of objects
+    # As one array, a data frame could be a copy, of objects.
+    if is_pandas(points):
         return points, [
-            (f"{dtype} in the column {name!r}", dtype.kind, getattr(dtype, "itemsize", 8))
-            for name, dtype in points.dtypes.items()
+            (f"{dtype} in the column {column!r}", dtype.kind, getattr(dtype, "itemsize", 8))
+            for column, dtype in points.dtypes.items()
+        ]
+    if is_polars(points):
+        types = [(column, column.clear().to_numpy().dtype) for column in points]
+        return points, [
+            (
+                f"{column.dtype} in the column {column.name!r}",
+                "f" if column.dtype.is_decimal() or column.null_count() == len(column) else dtype.kind,
+                dtype.itemsize,
+            )
+            for column, dtype in types
         ]
     if isinstance(points, np.ma.MaskedArray) and np.ma.is_masked(points):
-        raise ValueError("points must have no masked entries; fill them in, or drop their rows")
+        raise ValueError(f"{name} must have no masked entries; fill them in, or drop their rows")
     try:
         values = np.asarray(points)
     except ValueError as error:
-        raise ValueError(f"points must have shape (points, dim), got uneven rows: {error}") from None
+        raise ValueError(f"{name} must have shape (points, dim), got uneven rows: {error}") from None
     return values, [(f"{type(points).__name__} of {values.dtype}", values.dtype.kind, values.itemsize)]
 
 
 class Points:
     """An ``(N, D)`` tensor, data frame or array, which may be mapped from a file and is never copied whole.
 
+    Args:
+        device: Where to work. By default, where the points are.
+        name: What errors call them.
+
     Attributes:
         columns: A data frame's names for its columns, if they are all text.
         dtype: float64 if float32 cannot hold the values' type.
+        home: Where the points are, and results go.
         device: Where the chunks are.
+        gaps: Whether `check` has found NaN.
+        weights: The rows', in float64 on the CPU, if they differ.
     """
 
-    def __init__(self, points: Any, dim: int | None = None) -> None:
-        values, types = _table(points)
-        for name, kind, _ in types:
-            if kind not in "biuf":
-                raise TypeError(f"points must hold real numbers, got {name}")
-        if values.ndim != 2 or values.shape[1] == 0 or dim not in (None, values.shape[1]):
-            hint = "; flatten each point first" if values.ndim > 2 else ""
+    def __init__(
+        self, points: Any, dim: int | None = None, device: torch.device | None = None, name: str = "points"
+    ) -> None:
+        values, types = _table(name, points)
+        for what, kind, _ in types:
+            if kind not in "biuf" and values.shape[:1] != (0,):  # a table without rows has no telling types
+                raise TypeError(f"{name} must hold real numbers, got {what}")
+        if len(values.shape) != 2 or values.shape[1] == 0 or dim not in (None, values.shape[1]):
+            hint = "; flatten each point first" if len(values.shape) > 2 else ""
             raise ValueError(
-                f"points must have shape (points, {dim or 'dim'}), got {tuple(values.shape)}{hint}"
+                f"{name} must have shape (points, {dim or 'dim'}), got {tuple(values.shape)}{hint}"
             )
-        self._values = values
+        self._values, self.name = values, name
         names = list(getattr(values, "columns", ()))
-        self.columns = names if all(isinstance(name, str) for name in names) else []
+        self.columns = names if all(isinstance(each, str) for each in names) else []
         self.count, self.dim = values.shape
         wide = any(size > (4 if kind == "f" else 2) for _, kind, size in types)
         self.dtype = torch.float64 if wide else torch.float32
-        # Apple's GPUs have no float64.
-        stays = isinstance(values, Tensor) and values.device.type != "mps"
-        self.device: torch.device = values.device if stays else torch.device("cpu")
+        self.is_tensor = isinstance(values, Tensor)
+        self.home: torch.device = values.device if self.is_tensor else torch.device("cpu")
+        self.device = device or self.home
+        if self.device.type == "mps":  # Apple's GPUs have no float64
+            self.device = torch.device("cpu")
+        self.gaps = False
+        self.weights: Tensor | None = None
 
     def need_some(self) -> "Points":
         if self.count == 0:
-            raise ValueError(f"points must hold at least one point, got shape (0, {self.dim})")
+            raise ValueError(f"{self.name} must hold at least one point, got shape (0, {self.dim})")
         return self
+
+    def send(self, x: Tensor) -> Tensor:
+        """Return ``x`` as the chunks are, without waiting for a GPU to finish its work."""
+        if x.is_cpu and self.device.type == "cuda":
+            return x.to(self.dtype).contiguous().pin_memory().to(self.device, non_blocking=True)
+        return x.to(self.device).to(self.dtype)
 
     def read(self, rows: slice | Tensor) -> Tensor:
         """Return these rows. A slice of them may share the user's memory."""
         if isinstance(self._values, Tensor):
-            return self._values[rows].to(self.device, self.dtype)
-        index = rows if isinstance(rows, slice) else rows.cpu().numpy()
+            return self.send(self._values[rows])
+        index = rows if isinstance(rows, slice) else rows.numpy()
         dtype = "f8" if self.dtype == torch.float64 else "f4"
-        if isinstance(self._values, np.ndarray):
-            part = self._values[index]
-        else:
+        if is_pandas(self._values):
             part = self._values.iloc[index].to_numpy(dtype, na_value=np.nan)
-        return torch.from_numpy(np.require(part, dtype, ["C", "A", "W"]))
+        elif is_polars(self._values):
+            part = self._values[index].cast(sys.modules["polars"].Float64).to_numpy()
+        else:
+            part = self._values[index]
+        return self.send(torch.from_numpy(np.require(part, dtype, ["C", "A", "W"])))
 
-    def chunks(self, width: int) -> Iterator[tuple[int, Tensor]]:
-        """Yield each chunk after the number of its first row, for work with ``width`` entries a point."""
-        step = max(64, CHUNK // max(width, self.dim))
+    def chunks(self, width: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each chunk after its rows, for work with ``width`` entries a point."""
+        entries, most = CHUNK["cpu" if self.device.type == "cpu" else "other"]
+        step = min(max(64, entries // max(width, self.dim)), most)
         for start in range(0, self.count, step):
-            yield start, self.read(slice(start, start + step))
+            rows = slice(start, min(start + step, self.count))
+            yield rows, self.read(rows)
 
+    def numbers(self, rows: slice) -> Tensor:
+        return torch.arange(rows.start, rows.stop, device=self.device)
 
-def check_finite(points: Tensor, rows: Tensor) -> None:
-    """Refuse inf and NaN in ``points``, which are these ``rows`` of the user's."""
-    sizes = torch.maximum(points.amax(1), -points.amin(1))
-    if not sizes.isfinite().all():
-        raise ValueError(f"points must be finite, got inf or NaN in row {int(rows[~sizes.isfinite()][0])}")
+    def weigh(self, rows: slice) -> Tensor:
+        """Return the weights of these rows, as the chunks are."""
+        if self.weights is None:
+            return torch.ones(rows.stop - rows.start, dtype=self.dtype, device=self.device)
+        return self.send(self.weights[rows])
 
+    def collect(self, parts: Iterable[tuple[slice, Tensor]], dtype: torch.dtype, *shape: int) -> Tensor:
+        """Join a result for each chunk. A table of them could fill a GPU, so that goes home in parts."""
+        found = torch.empty(self.count, *shape, dtype=dtype, device=self.home if shape else self.device)
+        for rows, part in parts:
+            found[rows] = part
+        return found
 
-def _lowest(costs: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
-    """Return each row's least cost, and where its ``ranks`` least are, the first among equals first."""
-    found, least = [], []
-    for _ in range(ranks):
-        # NumPy's argmin is vectorised, and several times as fast as torch's.
-        best = torch.from_numpy(costs.numpy().argmin(1)) if costs.is_cpu else costs.argmin(1)
-        found.append(best[:, None])
-        least.append(costs.gather(1, found[-1])[:, 0])
-        costs.scatter_(1, found[-1], torch.inf)
-    return least[0], torch.cat(found, 1)
-
-
-def lengths(x: Tensor) -> Tensor:
-    """Return the rows' lengths in float64, also where their squares would overflow or underflow."""
-    if x.dtype != torch.float64:
-        return torch.linalg.vector_norm(x, dim=1, dtype=torch.float64)
-    x, scale = rescale(x)
-    return torch.linalg.vector_norm(x, dim=1) * scale[:, 0]
-
-
-class Search:
-    """Finds nearest nodes by ``|c|² / 2 - x . c``, a matrix product, without letting it cancel.
-
-    It works about the nodes' median in float32, and again in float64 for the points where that is not enough.
-    """
-
-    def __init__(self, nodes: Tensor, points: Points) -> None:
-        nodes = nodes.detach().to(points.device).double()
-        self.centre = nodes.median(0).values.to(points.dtype)
-        nodes = nodes - self.centre
-        self._narrow, self._halves = nodes.float(), (nodes.square().sum(1) / 2).float()
-        self._wide, self._scale = rescale(nodes, (0, 1))
-        self._wide_halves = self._wide.square().sum(1) / 2
-
-    def find(self, start: int, chunk: Tensor, ranks: int = 1) -> tuple[Tensor, Tensor]:
-        """Return a chunk less `centre`, and its best nodes ``(points, ranks)``. It begins at ``start``."""
-        centred = chunk - self.centre
-        narrow = centred.float()
-        with no_autocast(chunk.device):
-            least, nodes = _lowest(torch.addmm(self._halves, narrow, self._narrow.t(), alpha=-1), ranks)
-        squares = torch.linalg.vector_norm(narrow, dim=1).square()
-        sure = (squares + 2 * least > (_CANCELLED * squares).clamp_min(1e-30)) & (self._scale[0] < 1e15)
-        if not sure.all():  # inf, NaN and overflow come here too
-            rows = (~sure).nonzero()[:, 0]
-            check_finite(chunk[rows], start + rows)
-            wide = (chunk[rows].double() - self.centre) / self._scale
-            nodes[rows] = _lowest(torch.addmm(self._wide_halves, wide, self._wide.t(), alpha=-1), ranks)[1]
-        return centred, nodes
+    def check(self, gaps: bool) -> "Points":
+        """Refuse infinity, and NaN unless there may be ``gaps``. A GPU is waited for twice at most."""
+        if math.isfinite(sum(chunk.sum() for _, chunk in self.chunks())):
+            return self
+        first = torch.full((3,), self.count, device=self.device)
+        for rows, chunk in self.chunks():
+            missing = chunk.isnan().sum(1)
+            faults = torch.stack([chunk.isinf().any(1), missing > 0, missing == self.dim])
+            first = first.minimum(torch.where(faults, self.numbers(rows), self.count).amin(1))
+        infinite, gap, empty = first.tolist()
+        if not gaps and min(infinite, gap) < self.count:
+            raise ValueError(f"{self.name} must be finite, got inf or NaN in row {min(infinite, gap)}")
+        if infinite < self.count:
+            raise ValueError(f"{self.name} must hold numbers or NaN, got inf in row {infinite}")
+        if empty < self.count:
+            raise ValueError(f"{self.name} must have a value in each row, got only gaps in row {empty}")
+        self.gaps = gap < self.count
+        return self

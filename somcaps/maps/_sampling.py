@@ -4,39 +4,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch import distributed as dist
 
+from somcaps.maps._ranks import Ranks
 from somcaps.votes import Votes
 
 # So many votes for each node, within these bounds.
 _PER_NODE, _FEWEST_VOTES, _MOST_ENTRIES = 8, 4096, 2**23
 
 
-class Ranks:
-    """The processes of the default group, or this one alone. Their answers are on the CPU."""
-
-    def __init__(self, sync: bool, device: torch.device) -> None:
-        joined = sync and dist.is_available() and dist.is_initialized()
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._device = device
-
-    def add(self, x: Tensor) -> Tensor:
-        """Return the sum of every rank's ``x``."""
-        if self.count > 1:
-            x = x.to(self._device, memory_format=torch.contiguous_format, copy=True)
-            dist.all_reduce(x)
-        return x.cpu()
-
-    def first(self, x: Tensor) -> Tensor:
-        """Return rank 0's ``x``."""
-        return self.add(x if self.rank == 0 else torch.zeros_like(x))
-
-
 class Sample(NamedTuple):
-    """Votes ``(M, J or 1, D)`` in float64, and which nodes may take each, ``(M, J)``."""
+    """Votes ``(M, J or 1, D)`` in float64, and for each its row of ``masks``: the nodes that may take it."""
 
     votes: Tensor
-    present: Tensor
+    masks: Tensor
+    owners: Tensor
 
 
 def draw(name: str, votes: Votes, nodes: int, ranks: Ranks, generator: torch.Generator) -> Sample:
@@ -58,10 +39,15 @@ def draw(name: str, votes: Votes, nodes: int, ranks: Ranks, generator: torch.Gen
     marks = torch.rand(size, dtype=torch.float64, generator=generator, device="cpu")
     marks = (marks + torch.arange(size, device="cpu")) / size * edges[-1]
     own = (edges[ranks.rank] <= marks) & (marks < edges[ranks.rank + 1])
-    found, present = ends.new_zeros(size, columns, dim), ends.new_zeros(size, nodes, dtype=torch.uint8)
+    found, owners = ends.new_zeros(size, columns, dim), ends.new_zeros(size, dtype=torch.int64)
+    masks = ends.new_ones(int(own.any()), nodes, dtype=torch.bool)
     if own.any():
         rows = torch.searchsorted(ends, (marks[own] - edges[ranks.rank]).clamp_max(ends[-1]), right=True)
         rows = rows.clamp_max(weights.flatten().nonzero()[-1, 0]).to(votes.device)  # against rounding
         found[own] = votes.pick(rows // count, rows % count).detach().cpu().double()
-        present[own] = 1 if parent_mask is None else parent_mask[rows // count].to("cpu", torch.uint8)
-    return Sample(ranks.add(found), ranks.add(present) > 0)
+        if parent_mask is not None:  # one for each sample, since one for each vote could take gigabytes
+            samples, owners[own] = (rows // count).cpu().unique(return_inverse=True)
+            masks = parent_mask.cpu()[samples]
+    everyones = [torch.from_numpy(each) for each in ranks.gather(masks.numpy())]
+    owners[own] += sum(map(len, everyones[: ranks.rank]))
+    return Sample(ranks.add(found), torch.cat(everyones), ranks.add(owners))

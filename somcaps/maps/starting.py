@@ -13,7 +13,8 @@ from somcaps._checks import check_flag, check_int, check_number
 from somcaps.functional import length, normalize
 from somcaps.functional.lattice import positions
 from somcaps.functional.placing import plane, principal_axes, scatter
-from somcaps.maps._sampling import Ranks, Sample, draw
+from somcaps.maps._ranks import Ranks
+from somcaps.maps._sampling import Sample, draw
 from somcaps.routing.som import SOMRouting
 from somcaps.routing.som_rule import SOMRouter
 from somcaps.votes import Votes
@@ -114,7 +115,7 @@ def revive_maps(
         raise ValueError(f"share must be below 1, or every node could be idle, got {share}")
     routers, idle = _routers(model, only, SOMRouting, seed, sync), {}
     for name, router in routers.items():
-        wins = Ranks(sync, router.parents.device).add(router.win_counts).double()
+        wins = Ranks(sync, router.parents.device).add(router.win_counts.cpu()).double()
         idle[name] = (wins <= share * wins.mean()) & wins.any()
     moved = {name: torch.zeros_like(each) for name, each in idle.items()}
 
@@ -181,7 +182,7 @@ def _run(
             sample = draw(_called(name), votes, router.num_parents, ranks, generator)
             if router.vote_norm is not None:
                 sample = sample._replace(votes=normalize(sample.votes, router.vote_norm))
-            nodes = place(name, ranks.first(router.parents).double(), sample, generator)
+            nodes = place(name, ranks.first(router.parents.cpu()).double(), sample, generator)
             # Ranks on different processors may round differently.
             placed[name] = ranks.first(nodes.to(router.parents.dtype))
             router.parents.copy_(placed[name])
@@ -208,7 +209,7 @@ def _run(
 def _started(router: SOMRouter, nodes: Tensor, sample: Sample, generator: torch.Generator) -> Tensor:
     """Return a map that lies among these votes."""
     # Nodes of one length compete by direction, where otherwise the longest would win nearly all.
-    dot, moved = router.metric == "dot", sample.present.any(0)
+    dot, moved = router.metric == "dot", sample.masks.any(0)
     votes = normalize(sample.votes, "unit") if dot else sample.votes
     if router.lattice is not None and votes.shape[1] == 1:
         centre = votes[:, 0].mean(0)
@@ -237,6 +238,7 @@ def _revived(
     return torch.where(moved[:, None], found, nodes), moved
 
 
-def _open(sample: Sample, dot: bool) -> Tensor:
-    """Return which nodes may take each vote. Under the dot metric, a node at zero could never move."""
-    return sample.present & sample.votes.any(2) if dot else sample.present
+def _open(sample: Sample, dot: bool) -> Callable[[int], Tensor]:
+    """Return which votes a node may take. Under the dot metric, a node at zero could never move."""
+    usable = (sample.votes.any(2) | (not dot)).expand(-1, sample.masks.shape[1])
+    return lambda node: sample.masks[:, node][sample.owners] & usable[:, node]

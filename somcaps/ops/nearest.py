@@ -126,7 +126,7 @@ def _pieces(x: Tensor, width: int) -> tuple[Tensor, ...]:
     return (x,) if _any_batch() else x.split(dispatch.block(width, x.device))
 
 
-def _lowest(costs: Tensor, ranks: int) -> Tensor:
+def lowest(costs: Tensor, ranks: int) -> Tensor:
     """Return where the ``ranks`` least costs are along the last axis, the first among equals first.
 
     The costs are overwritten.
@@ -142,9 +142,7 @@ def _lowest(costs: Tensor, ranks: int) -> Tensor:
 
 def _by_differences(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> Tensor:
     steps = points[:, None] - nodes
-    return _lowest(
-        _distances(steps.masked_fill(points.isnan()[:, None], 0) if gaps else steps, metric), ranks
-    )
+    return lowest(_distances(steps.masked_fill(points.isnan()[:, None], 0) if gaps else steps, metric), ranks)
 
 
 class _Groups:
@@ -176,13 +174,13 @@ class _Groups:
         rough = torch.baddbmm(
             self.halves, (points - self.centre).expand(self.count, -1, -1), self.centred, alpha=-1
         )
-        anchors = self.firsts + _lowest(rough, 1)[..., 0]
+        anchors = self.firsts + lowest(rough, 1)[..., 0]
         offsets = points - embedding(anchors, self.nodes)
         costs = torch.baddbmm(embedding(anchors, self.table), offsets, self.centred, alpha=-1)
-        best = _lowest(costs, min(ranks, self.size)) + self.firsts[..., None]
+        best = lowest(costs, min(ranks, self.size)) + self.firsts[..., None]
         best = best.transpose(0, 1).flatten(1).sort(1).values
         steps = points[:, None] - embedding(best, self.nodes)
-        return best.gather(1, _lowest(_distances(steps, "euclidean"), ranks))
+        return best.gather(1, lowest(_distances(steps, "euclidean"), ranks))
 
 
 def _by_reference(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> tuple[Tensor]:

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from benchmarks._measure import peak_mb
 from somcaps import SOMRouting, maps
-from somcaps.maps import _points, fit_map, fitting
+from somcaps.maps import _learning, _points, fit_map
 from tests.references import maps as reference
 
 POINTS = np.random.default_rng(0).random((150, 3)) * (4, 2, 1) + 10
@@ -28,9 +28,10 @@ def fitted():
         ((3, 3), "hexagonal", 0),
     ],
 )
+@pytest.mark.usefixtures("few_steps")
 def test_each_epoch_is_one_step_of_the_batch_rule(lattice, topology, radius, monkeypatch):
-    monkeypatch.setattr(_points, "CHUNK", 1)  # chunks of 64, 64 and 22
-    monkeypatch.setattr(fitting, "_MOST_ENTRIES", 60)  # so small a sample leaves the epochs much to do
+    monkeypatch.setitem(_points.CHUNK, "cpu", (1, 64))  # chunks of 64, 64 and 22
+    monkeypatch.setattr(_learning, "_MOST_ENTRIES", 60)  # so small a sample leaves the epochs much to do
     before, after = (fit_map(POINTS, lattice, topology=topology, radius=radius, epochs=n) for n in (1, 2))
     expected = reference.batch_step(before.parents.tolist(), POINTS.tolist(), lattice, topology, radius)
     assert_allclose(after.parents, expected, atol=1e-9)
@@ -53,6 +54,7 @@ def test_the_result_is_a_router_that_agrees_and_can_be_saved_and_trained_on():
 
 
 @pytest.mark.parametrize(("side", "radius"), [(2, 0.4), (9, 1.0), (30, 2.0)])
+@pytest.mark.usefixtures("few_steps")
 def test_the_default_radius(side, radius):
     assert fit_map(POINTS[:5], (side, side)).radius == radius
 
@@ -124,11 +126,13 @@ FORMS = {
     "backward": (lambda _: WHOLE[::-1].astype("f8")[::-1], torch.float64),
     "memmap": (memory_mapped, torch.float32),
     "frame": (lambda _: frame(), torch.float32),
+    "polars": (lambda _: pytest.importorskip("polars").DataFrame(WHOLE, orient="row"), torch.float32),
     "mixed frame": (lambda _: frame().astype({"a": "Int64", "b": "float32"}), torch.float64),
 }
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.usefixtures("few_steps")
 def test_every_form_of_the_points_gives_one_map(name, tmp_path):
     (make, dtype), plain = FORMS[name], torch.tensor(WHOLE).float()
     som, expected = fit_map(make(tmp_path), (2, 3)), fit_map(plain, (2, 3))
@@ -145,6 +149,7 @@ def test_a_frame_with_other_columns_than_the_fitted_one_is_refused():
     assert torch.equal(maps.novelty(som, frame()), maps.novelty(som, WHOLE))
 
 
+@pytest.mark.usefixtures("few_steps")
 def test_a_data_frame_may_hold_flags_but_no_text_and_no_gaps():
     table = frame().assign(b=lambda table: table.b > 88)
     assert torch.equal(fit_map(table, (2, 2)).parents, fit_map(table.astype("f4").to_numpy(), (2, 2)).parents)
@@ -159,6 +164,7 @@ def test_a_data_frame_may_hold_flags_but_no_text_and_no_gaps():
 
 @pytest.mark.parametrize("dim", [1, 2, 100])
 @pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.usefixtures("few_steps")
 def test_identical_points_put_every_node_there(count, dim):
     points = torch.full((count, dim), 3.25)
     som = fit_map(points, (2, 3))
@@ -181,13 +187,14 @@ def test_one_node_is_the_mean():
 
 
 def test_sorted_points_are_sampled_throughout(monkeypatch):
-    monkeypatch.setattr(fitting, "_MOST_ENTRIES", 50)
+    monkeypatch.setattr(_learning, "_MOST_ENTRIES", 50)
     points = torch.arange(5.0).repeat_interleave(200)[:, None] ** 2
     assert_allclose(fit_map(points, (1, 5), radius=0, epochs=1).parents[[0, -1], 0], [0, 16], atol=0.6)
 
 
+@pytest.mark.usefixtures("few_steps")
 def test_the_seed_decides_and_nothing_else_changes(monkeypatch):
-    monkeypatch.setattr(fitting, "_MOST_ENTRIES", 5000)
+    monkeypatch.setattr(_learning, "_MOST_ENTRIES", 5000)
     points = torch.rand(200, 100)
     kept, state = points.clone(), torch.get_rng_state()
     first, other = (fit_map(points, (3, 3), seed=seed).parents for seed in (1, 2))
@@ -199,11 +206,12 @@ def test_the_seed_decides_and_nothing_else_changes(monkeypatch):
     assert not torch.allclose(first, other)
 
 
+@pytest.mark.slow
 def test_the_points_are_never_held_whole(monkeypatch):
-    monkeypatch.setattr(_points, "CHUNK", 2**15)
-    monkeypatch.setattr(fitting, "_MOST_ENTRIES", 2**10)
-    monkeypatch.setattr(fitting, "_SHRINKING", 1)
-    monkeypatch.setattr(fitting, "_SETTLING", 1)
+    monkeypatch.setitem(_points.CHUNK, "cpu", (2**15, 1024))
+    monkeypatch.setattr(_learning, "_MOST_ENTRIES", 2**10)
+    monkeypatch.setattr(_learning, "_SHRINKING", 1)
+    monkeypatch.setattr(_learning, "_SETTLING", 1)
     points = np.random.default_rng(0).integers(256, size=(40_000, 32), dtype=np.uint8)  # 5 MB as floats
 
     def work():
@@ -221,8 +229,8 @@ def test_the_points_are_never_held_whole(monkeypatch):
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("entries", [12, 10**6], ids=["outside the sample", "in it"])
 def test_the_row_of_a_gap_is_named(bad, entries, monkeypatch):
-    monkeypatch.setattr(_points, "CHUNK", 1)
-    monkeypatch.setattr(fitting, "_MOST_ENTRIES", entries)
+    monkeypatch.setitem(_points.CHUNK, "cpu", (1, 64))
+    monkeypatch.setattr(_learning, "_MOST_ENTRIES", entries)
     points = POINTS.copy()
     points[128, 1] = bad
     with pytest.raises(ValueError, match="points must be finite, got inf or NaN in row 128"):

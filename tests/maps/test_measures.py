@@ -21,7 +21,7 @@ READERS = [
 
 @pytest.fixture(autouse=True)
 def _chunks_of_64(monkeypatch):
-    monkeypatch.setattr(_points, "CHUNK", 1)
+    monkeypatch.setitem(_points.CHUNK, "cpu", (1, 64))
 
 
 def map_of(nodes, lattice, **options):
@@ -31,10 +31,16 @@ def map_of(nodes, lattice, **options):
 
 
 @pytest.mark.parametrize("topology", ["rectangular", "hexagonal"])
-@pytest.mark.parametrize(("lattice", "count"), [((4, 5), 129), ((5, 2), 128), ((1, 6), 63), ((6, 1), 65)])
-def test_every_measure_is_its_definition(lattice, count, topology):
+@pytest.mark.parametrize(
+    ("lattice", "count", "wrap"),
+    [
+        *[((4, 5), 129, False), ((5, 2), 128, False), ((1, 6), 63, False), ((6, 1), 65, False)],
+        *[((4, 5), 70, True), ((2, 3), 70, True), ((1, 6), 70, True)],
+    ],
+)
+def test_every_measure_is_its_definition(lattice, count, wrap, topology):
     points, labels = torch.rand(count, 3) + 1000, 3 * torch.randint(4, (count,))
-    som = map_of(torch.rand(math.prod(lattice), 3) + 1000, lattice, topology=topology)
+    som = map_of(torch.rand(math.prod(lattice), 3) + 1000, lattice, topology=topology, wrap=wrap)
     som.parents[1] += 5  # idle
     nodes, rows = som.parents.tolist(), points.tolist()
     best = [reference.ranking(nodes, row)[0] for row in rows]
@@ -44,13 +50,17 @@ def test_every_measure_is_its_definition(lattice, count, topology):
     assert maps.best_nodes(som, points).tolist() == best
     assert_allclose(maps.novelty(som, points), distances, 1e-6)
     assert maps.quantization_error(som, points) == pytest.approx(np.mean(distances))
-    assert maps.topographic_error(som, points) == reference.topographic_error(nodes, rows, lattice, topology)
-    assert_allclose(maps.u_matrix(som), reference.u_matrix(nodes, lattice, topology), 1e-6)
+    assert maps.topographic_error(som, points) == reference.topographic_error(
+        nodes, rows, lattice, topology, wrap
+    )
+    assert_allclose(maps.u_matrix(som), reference.u_matrix(nodes, lattice, topology, wrap), 1e-6)
     assert_allclose(maps.hit_map(som, points), np.reshape([len(own) for own in won], lattice))
     commonest = [max(own, key=own.count, default=-1) for own in won]
     assert_allclose(maps.label_map(som, points, labels), np.reshape(commonest, lattice))
     nearest = [reference.ranking(rows, node)[:3] for node in nodes]
     assert maps.nearest_inputs(som, points, 3).tolist() == nearest
+    own = [[n for n in reference.ranking(rows, node) if best[n] == j] for j, node in enumerate(nodes)]
+    assert maps.nearest_inputs(som, points, 9, own=True).tolist() == [(each + [-1] * 9)[:9] for each in own]
     assert som.parents.tolist() == nodes
     assert not som.win_counts.any()
 

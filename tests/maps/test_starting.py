@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize
 
+from benchmarks._measure import peak_mb
 from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMRouting, TiedVotes, maps
 from somcaps.maps import revive_maps, start_maps
 from tests.contract.support import assert_near, assert_same, state
@@ -32,6 +33,7 @@ def gaps(nodes, votes):
 @pytest.mark.parametrize("metric", ["dot", "euclidean"])
 @pytest.mark.parametrize("lattice", [None, (3, 3)])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_started_map_of_raw_iris_keeps_using_its_nodes(metric, lattice, seed):
     x = torch.tensor(pytest.importorskip("sklearn.datasets").load_iris().data).float()[:, None, None]
     torch.manual_seed(seed)
@@ -128,6 +130,7 @@ def test_an_error_later_in_the_model_changes_nothing():
     assert_same(state(model), before)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_uses_its_new_map():
     layer, x = stack()[3].eval(), 5 + torch.randn(30, 6, 5)
     compiled = torch.compile(layer, backend="eager", fullgraph=True)
@@ -204,3 +207,12 @@ def test_a_model_without_a_suitable_router_is_refused():
         start_maps(SOMRouting(4, 2, frozen=True), votes)
     with pytest.raises(ValueError, match="share must be below 1"):
         revive_maps(SOMRouting(4, 2), votes, share=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masked", [False, True])
+def test_memory_does_not_grow_with_the_square_of_the_nodes(masked):
+    som, votes = SOMRouting(3600, 2, metric="euclidean", lattice=(60, 60)), torch.randn(4, 25, 1, 2)
+    options = {"parent_mask": torch.rand(4, 3600) < 0.9} if masked else {}
+    # A flag for each node and each of 28,800 drawn votes would take 104 MB.
+    assert peak_mb(lambda: start_maps(som, votes, **options), votes.device) < 30

@@ -23,9 +23,13 @@ INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 // The nodes, times a power of two that keeps squares in range. T is float or double.
 template <class T>
 struct Nodes {
+  // The lanes of a block fill kParts registers, of kWidth entries each.
+  typedef T Part __attribute__((vector_size(sizeof(Vec))));
+  static constexpr int kParts = sizeof(T) / 4, kWidth = kLanes / kParts;
+
   const Index J, D, blocks;
   const float shrink;  // 1 less what rounding can add to a cost, as a share of the squared lengths
-  T* const whole;      // (blocks, D, kLanes)
+  Part* const whole;   // (blocks, D, kParts)
   T* const centre;     // (D)
   Vec* const centred;  // (blocks, D)
   Vec* const halves;   // (blocks): shrink |centred|^2 / 2, and infinity past the last node
@@ -37,44 +41,62 @@ struct Nodes {
         D(call.dim),
         blocks(ceil_div(J, kLanes)),
         shrink(1 - float(D + 8) * 0x1p-23f),
-        whole(arena.take<T>(blocks * D * kLanes)),
+        whole((Part*)arena.take<Vec>(blocks * D * kParts)),
         centre(arena.take<T>(D)),
         centred(arena.take<Vec>(blocks * D)),
         halves(arena.take<Vec>(blocks)) {}
 
   void load(const T* from) {
-    T largest = 0;
-    for (Index at = 0; at < J * D; ++at) {
-      const T size = std::abs(from[at]);
-      if (size > largest && size < kInfinity) largest = size;
-    }
-    const Index highest = std::numeric_limits<T>::max_exponent - 2;
-    if (largest > 0) scale = std::ldexp(T(1), int(least(32 - std::ilogb(largest), highest)));
-
-    std::memset(centre, 0, sizeof(T) * D);
-    const T share = T(1) / T(J);
-    for (Index j = 0; j < J; ++j)
-      for (Index d = 0; d < D; ++d) centre[d] += from[j * D + d] * scale * share;
     for (Index block = 0; block < blocks; ++block) {
-      const Index present = least(kLanes, J - block * kLanes);
+      const Index count = least(kLanes, J - block * kLanes);
       const T* const rows = from + block * kLanes * D;
-      for (Index d = 0; d < D; ++d)
-        for (Index l = 0; l < kLanes; ++l)
-          whole[(block * D + d) * kLanes + l] = l < present ? rows[l * D + d] * scale : 0;
-      const Vec squares = pack_centred(centred + block * D, rows, present);
-      for (Index l = 0; l < kLanes; ++l) {
-        halves[block][l] = l < present ? squares[l] * shrink / 2 : kInfinity;
-        moderate &= l >= present || squares[l] < kLargestSquare;
+      if constexpr (kParts == 1) {
+        pack((Vec*)whole + block * D, rows, count, D);
+      } else {
+        for (Index d = 0; d < D; ++d)
+          for (Index l = 0; l < kLanes; ++l)
+            whole[(block * D + d) * kParts + l / kWidth][l % kWidth] = l < count ? rows[l * D + d] : 0;
       }
     }
+    choose_scale();
+    for (Index d = 0; d < D; ++d) {
+      Part sum{};
+      for (Index block = 0; block < blocks; ++block)
+        for (int p = 0; p < kParts; ++p) sum += whole[(block * D + d) * kParts + p] *= scale;
+      centre[d] = 0;
+      for (int l = 0; l < kWidth; ++l) centre[d] += sum[l];
+      centre[d] /= T(J);
+    }
+    for (Index block = 0; block < blocks; ++block) {
+      const Index count = least(kLanes, J - block * kLanes);
+      const Vec squares = pack_centred(centred + block * D, from + block * kLanes * D, count);
+      for (Index l = 0; l < kLanes; ++l) {
+        halves[block][l] = l < count ? squares[l] * shrink / 2 : kInfinity;
+        moderate &= l >= count || squares[l] < kLargestSquare;
+      }
+    }
+  }
+
+  // Bring the largest finite entry to about 2^32.
+  void choose_scale() {
+    Part sizes{};
+    for (Index at = 0; at < blocks * D * kParts; ++at) {
+      const Part entry = whole[at], size = entry > -entry ? entry : -entry;
+      const Part finite = size < T(kInfinity) ? size : Part{};
+      sizes = finite > sizes ? finite : sizes;
+    }
+    T largest = 0;
+    for (int l = 0; l < kWidth; ++l) largest = sizes[l] > largest ? sizes[l] : largest;
+    const Index highest = std::numeric_limits<T>::max_exponent - 2;
+    if (largest > 0) scale = std::ldexp(T(1), int(least(32 - std::ilogb(largest), highest)));
   }
 
   // Put up to kLanes rows, less the centre, in the lanes of `to`. Return their squared lengths.
   Vec pack_centred(Vec* to, const T* rows, Index count) const {
     Vec squares{};
-    if constexpr (sizeof(T) == 4) pack(to, rows, count, D);
+    if constexpr (kParts == 1) pack(to, rows, count, D);
     for (Index d = 0; d < D; ++d) {
-      if constexpr (sizeof(T) == 4) {
+      if constexpr (kParts == 1) {
         to[d] = to[d] * scale - centre[d];
       } else {
         for (Index l = 0; l < kLanes; ++l)
@@ -161,8 +183,8 @@ struct Shortlist {
 // One point's nearest nodes so far, by differences. A distance that is NaN counts as infinite.
 template <class T>
 struct Ranking {
-  typedef T Part __attribute__((vector_size(sizeof(Vec))));
-  static constexpr int kParts = sizeof(T) / 4;  // of a block's lanes
+  using Part = typename Nodes<T>::Part;
+  static constexpr int kParts = Nodes<T>::kParts;
 
   const Nodes<T>& nodes;
   const Index ranks;
@@ -182,7 +204,7 @@ struct Ranking {
 
   template <bool Euclidean, bool Gaps>
   INLINE void offer(Index block) {
-    const Part* const c = (const Part*)(nodes.whole + block * nodes.D * kLanes);
+    const Part* const c = nodes.whole + block * nodes.D * kParts;
     Part sums[4][kParts] = {};
     const auto add = [&](Index d, Part(&sum)[kParts]) LAMBDA {
       const Part x = point[d] * nodes.scale - Part{};

@@ -1,0 +1,122 @@
+"""One description of any map, through which the measures and the plots read it.
+
+To add a kind of map, register a function for it with `as_map`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from somcaps.functional import normalize
+from somcaps.functional.lattice import Topology
+from somcaps.maps._points import Points
+from somcaps.ops.norms import Norm
+from somcaps.routing.som import SOMRouting
+
+
+@dataclass(frozen=True)
+class Map:
+    """Nodes, their lattice, and how points are compared with them.
+
+    Attributes:
+        nodes: ``(J, D)``, in the points' units.
+        metric: "euclidean", "manhattan", "cosine" or "dot".
+        norm: What the points, but not the nodes, pass through first.
+        standard: The columns' means and spreads ``(2, D)``, if they are standardised.
+        columns: Their names, if they have any.
+        clusters: Each node's, ``(J,)``, if the map has been cut into some.
+        device: Where to work, if not where the points are.
+        estimator: Whether points may have gaps, and arrays come back for arrays.
+    """
+
+    nodes: Tensor
+    lattice: tuple[int, int] | None
+    topology: Topology = "rectangular"
+    wrap: bool = False
+    metric: str = "euclidean"
+    norm: Norm | None = None
+    standard: Tensor | None = None
+    columns: Sequence[str] = ()
+    clusters: Tensor | None = None
+    device: torch.device | None = None
+    estimator: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The lattice. A map that has none is refused."""
+        if self.lattice is None:
+            raise ValueError(
+                "som must have a lattice, got one without; build it with lattice=(rows, columns)"
+            )
+        return self.lattice
+
+    def read(self, points: Any) -> Points:
+        """Return the points, if they are of the kind that the map was fitted to."""
+        data = Points(points, device=self.device)
+        check_columns(data, self.columns)
+        if data.dim != self.nodes.shape[1]:
+            raise ValueError(
+                f"points must have shape (points, {self.nodes.shape[1]}), got {(data.count, data.dim)}"
+            )
+        return data.check(self.estimator)
+
+    def standardised(self, x: Tensor) -> Tensor:
+        return x if self.standard is None else (x - self.standard[0].to(x)) / self.standard[1].to(x)
+
+    def restored(self, x: Tensor) -> Tensor:
+        """Undo `standardised`."""
+        return x if self.standard is None else x * self.standard[1].to(x) + self.standard[0].to(x)
+
+    def seen(self, points: Tensor) -> Tensor:
+        """Return points as they are compared with `seen_nodes`. Gaps stay."""
+        points = self.standardised(points)
+        if self.metric == "cosine":
+            return normalize(points.nan_to_num(), "unit").masked_fill(points.isnan(), torch.nan)
+        return points if self.norm is None else normalize(points, self.norm)
+
+    def seen_nodes(self) -> Tensor:
+        nodes = self.standardised(self.nodes)
+        return normalize(nodes, "unit") if self.metric == "cosine" else nodes
+
+    def answer(self, found: Tensor, data: Points) -> Any:
+        """Return a result in the form that goes with the points."""
+        if not self.estimator:
+            return found
+        return found.to(data.home) if data.is_tensor else found.cpu().numpy()
+
+
+def check_columns(data: Points, fitted: Sequence[str]) -> None:
+    """Refuse a frame whose columns are not the ``fitted`` ones, in their order."""
+    if not (fitted and data.columns) or data.columns == list(fitted):
+        return
+    changes = {
+        "missing": [name for name in fitted if name not in data.columns],
+        "new": [name for name in data.columns if name not in fitted],
+    }
+    what = "; ".join(f"{kind}: {names}" for kind, names in changes.items() if names) or "the order differs"
+    raise ValueError(
+        f"{data.name} must have the columns that the map was fitted to, {list(fitted)}, "
+        f"got {data.columns} ({what})"
+    )
+
+
+@singledispatch
+def as_map(som: Any) -> Map:
+    """Describe a router or an estimator."""
+    hint = "; pass layer.routing" if isinstance(getattr(som, "routing", None), SOMRouting) else ""
+    raise TypeError(f"som must be a SOMRouting or a fitted SelfOrganizingMap, got {type(som).__name__}{hint}")
+
+
+@as_map.register
+def _(som: Map) -> Map:
+    return som
+
+
+@as_map.register
+def _(som: SOMRouting) -> Map:
+    layout = som.lattice, som.topology, som.wrap
+    return Map(som.parents.detach(), *layout, som.metric, som.vote_norm, columns=som.columns or ())
