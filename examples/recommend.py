@@ -33,6 +33,7 @@ from somcaps.models import MultiInterest
 
 #: The latest items that the model sees, and the sampled items that each next item is told apart from.
 HISTORY, NEGATIVES = 20, 512
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Recommender(nn.Module):
@@ -73,7 +74,7 @@ class Recommender(nn.Module):
 def fit(histories: list[list[str]], *, dim: int = 64, num_interests: int = 4, epochs: int = 4) -> Recommender:
     """Train a model in which each item is predicted by those before it, with a sampled softmax."""
     counts = Counter(item for history in histories for item in history)
-    model = Recommender(sorted(counts, key=lambda item: (-counts[item], item)), dim, num_interests)
+    model = Recommender(sorted(counts, key=lambda item: (-counts[item], item)), dim, num_interests).to(DEVICE)
     chosen = torch.tensor([number for history in histories for number in model.known(history)])
     before = torch.tensor([min(at, HISTORY) for history in histories for at in range(len(history))])
     lessons = before.nonzero()[:, 0]
@@ -91,19 +92,20 @@ def fit(histories: list[list[str]], *, dim: int = 64, num_interests: int = 4, ep
             parts = lessons[(before[lessons] + torch.rand(len(lessons))).argsort()].tensor_split(batches)
             for part in (parts[at] for at in torch.randperm(batches)):
                 back = torch.arange(int(before[part].max()), 0, -1)
-                routed = model(chosen[part[:, None] - back].masked_fill(back > before[part, None], -1))
-                target, others = chosen[part, None], torch.randperm(len(counts))[:NEGATIVES]
+                past = chosen[part[:, None] - back].masked_fill(back > before[part, None], -1)
+                routed, target = model(past.to(DEVICE)), chosen[part, None].to(DEVICE)
+                others = torch.randperm(len(counts))[:NEGATIVES].to(DEVICE)
                 right = model.interests.score(routed, model.vectors(target))
                 wrong = model.interests.score(routed, model.vectors(others))
                 logits = torch.cat([right, wrong.masked_fill(others == target, -math.inf)], 1)
-                loss = cross_entropy(logits, torch.zeros_like(part))
+                loss = cross_entropy(logits, torch.zeros_like(target[:, 0]))
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
                 schedule.step()
                 bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
                 bar.update()
-    return model
+    return model.cpu()
 
 
 def empty_index(description: str, dim: int, nprobe: int | None) -> Any:

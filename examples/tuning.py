@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 #: A model's inputs, and then the labels.
 Data = Sequence[Tensor]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def fit(model: nn.Module, data: Data, lr: float, steps: int, batch: int) -> nn.Module:
@@ -41,13 +42,14 @@ def compare(
 ) -> dict[str, list[float]]:
     """Print and return each model's test accuracy for each seed, at its best rate on a fifth of ``train``."""
     results: dict[str, list[float]] = {}
+    train, test = ([x.to(DEVICE) for x in data] for data in (train, test))
     for name, build in models.items():
         scores, chosen = results.setdefault(name, []), []
         for seed in range(seeds):
             torch.manual_seed(seed)
             order = torch.randperm(len(train[-1]))
             held, rest = ([x[part] for x in train] for part in order.tensor_split([len(order) // 5]))
-            trained = {lr: fit(build(), rest, lr, steps, batch) for lr in rates[name]}
+            trained = {lr: fit(build().to(DEVICE), rest, lr, steps, batch) for lr in rates[name]}
             validation = {lr: accuracy(model, held) for lr, model in trained.items()}
             chosen.append(max(validation, key=validation.__getitem__))
             scores.append(accuracy(trained[chosen[-1]], test))
