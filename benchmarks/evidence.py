@@ -4,7 +4,7 @@
 
 Each finished run is a line of benchmarks/results/evidence.jsonl, and is not run again: stop the script at
 any time, and delete lines to repeat them. The section "timing" wants a quiet machine.
-`python -m benchmarks.evidence_report` writes the tables and the chart of docs/evidence.md.
+`python -m benchmarks.evidence_report` writes the tables and the chart; see benchmarks/evidence.md.
 """
 
 import argparse

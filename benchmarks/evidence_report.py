@@ -1,4 +1,4 @@
-"""Write the tables and the chart of docs/evidence.md from the raw results."""
+"""Write the tables and the chart of docs/evidence.md and benchmarks/evidence.md from the raw results."""
 
 import json
 import statistics
@@ -57,10 +57,8 @@ def main() -> None:
 
     cost = ["parameters", "step, ms"]
     tables = {
-        "main": table(
-            ["head", *COLUMNS, *cost],
-            [[head, *errors(head), *costs("multimnist", head)] for head in heads.MAIN],
-        ),
+        "main": table(["head", *COLUMNS], [[head, *errors(head)] for head in heads.MAIN]),
+        "costs": table(["head", *cost], [[head, *costs("multimnist", head)] for head in heads.MAIN]),
         "others": table(
             ["head", "MultiMNIST", *cost],
             [[head, cell(select(runs, "others", head)), *costs("others", head)] for head in heads.OTHERS],
@@ -75,7 +73,7 @@ def main() -> None:
         ),
     }
     for name, text in tables.items():
-        replace_block(ROOT / "docs" / "evidence.md", name, text)
+        replace_block(ROOT / ("docs" if name == "main" else "benchmarks") / "evidence.md", name, text)
     chart(runs)
 
 

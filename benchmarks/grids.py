@@ -1,4 +1,4 @@
-"""Time the capsule convolutions against formed votes, and write the table of docs/grids.md.
+"""Time the capsule convolutions against materialised votes, and write the table of benchmarks/grids.md.
 
 python -m benchmarks.grids
 """
@@ -45,7 +45,8 @@ def main() -> None:
         ]
         for name, times in results.items()
     ]
-    replace_block(ROOT / "docs" / "grids.md", "speed", table(["layer", *PATHS, "formed / default"], rows))
+    header = ["layer", *PATHS, "materialised / default"]
+    replace_block(ROOT / "benchmarks" / "grids.md", "speed", table(header, rows))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python -m benchmarks.novelty --mnist DIR --fashion DIR
 
 MNIST is by LeCun, Cortes and Burges, and Fashion-MNIST by Zalando Research. It needs scikit-learn. Finished
-runs are kept in benchmarks/results/novelty.jsonl and not run again. The tables go into docs/evidence.md.
+runs are kept in benchmarks/results/novelty.jsonl and not run again. The table goes into docs/evidence.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Train stacks of capsule layers on MNIST, and write the tables of docs/stacks.md.
+"""Train stacks of capsule layers on MNIST, and write the tables of benchmarks/stacks.md.
 
 python -m benchmarks.stacks [--data FOLDER] [--routers dynamic sum] [--stacks residual]
 """
@@ -78,7 +78,7 @@ def report(results: dict[str, list[float]]) -> None:
             found = [results.get(f"{kind}, {router}, {stack}") for stack in stacks]
             if any(found):
                 rows.append([router, *map(cell, found)])
-        replace_block(ROOT / "docs" / "stacks.md", kind, table(["router", *stacks], rows))
+        replace_block(ROOT / "benchmarks" / "stacks.md", kind, table(["router", *stacks], rows))
 
 
 def main() -> None:

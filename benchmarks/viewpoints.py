@@ -4,7 +4,7 @@
 
 ETH80 is the data set of Leibe and Schiele (2003): a folder of its pictures, named like car3-090-045.png, or
 an .npz file as benchmarks/_eth80.py describes. Finished runs are kept in benchmarks/results/viewpoints.jsonl
-and not run again. The tables go into docs/evidence.md.
+and not run again. The tables go into benchmarks/viewpoints.md and docs/evidence.md.
 """
 
 import argparse
@@ -209,7 +209,8 @@ def main() -> None:
     except (OSError, KeyError, ValueError) as error:
         parser.error(str(error))
     for name, text in run_all(views, RESULTS / "viewpoints.jsonl").items():
-        replace_block(ROOT / "docs" / "evidence.md", name, text)
+        page = "docs/evidence.md" if name == "viewpoints-matched" else "benchmarks/viewpoints.md"
+        replace_block(ROOT / page, name, text)
 
 
 if __name__ == "__main__":

@@ -123,7 +123,8 @@ def test_the_result_is_a_copy_made_of_ordinary_layers():
 
 def test_the_router_in_the_docs_ports_a_net_whose_softmax_runs_over_the_children():
     namespace = {"squash": squash}
-    exec(examples(ROOT / "docs" / "porting.md")[-1], namespace)
+    (code,) = [each for each in examples(ROOT / "docs" / "porting.md") if "class OverChildren" in each]
+    exec(code, namespace)
     net, x = Theirs("a conv an entry", "J I Di D", softmax_axis=1), torch.randn(FEATURES)
     router = namespace["OverChildren"](PARENTS, DIM)
     ported = port_capsules(net.W, net.convs, router, layout="component", axes="J I Di D")
