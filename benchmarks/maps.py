@@ -195,6 +195,7 @@ def clusters(args: argparse.Namespace) -> Iterator[Row]:
 def memory(args: argparse.Namespace) -> Iterator[Row]:
     """The peaks of what torch and NumPy allocate, added up, for a 20 x 20 map of a file of cells."""
     million = large("cells", args)
+    ours(million[:5000], 20, 0, n_clusters=8)  # so that no import is counted
     with tempfile.TemporaryDirectory() as folder:
         with open(path := Path(folder, "cells"), "wb") as file:
             file.writelines([million.tobytes()] * 20)
@@ -239,10 +240,11 @@ def main() -> None:
             report.write(results)
         else:
             rows = []
+            versions = {} if name in ("clusters", "memory") else {peer: version(peer) for peer in PEERS}
             for row in sections[name](args):
                 print(row, flush=True)
                 rows.append(row)
-            results[name] = {"machine": machine(CPU) | {peer: version(peer) for peer in PEERS}, "rows": rows}
+            results[name] = {"machine": machine(CPU) | versions, "rows": rows}
             save(RAW, {name: results[name] for name in sections if name in results})
 
 
