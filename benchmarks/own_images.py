@@ -42,6 +42,7 @@ from somcaps.training.recipe import OWN, Recipe
 from somcaps.training.task import Task, batches
 
 RAW, PAGE = RESULTS / "own-images.json", ROOT / "docs" / "your-images.md"
+METHOD = ROOT / "benchmarks" / "own_images.md"
 BACKBONE = "facebook/dinov2-small"
 RATES, SEEDS = (1e-3, 3e-3, 1e-2), (0, 1, 2)
 
@@ -162,11 +163,11 @@ def report(results: dict[str, Any]) -> None:
             ]
             for name, each in results["heads"].items()
         ]
-        replace_block(PAGE, "heads", table(["on frozen dinov2-small", "accuracy %, by seed", "mean"], rows))
+        replace_block(METHOD, "heads", table(["on frozen dinov2-small", "accuracy %, by seed", "mean"], rows))
     if "memory" in results:
         rows = [[f"{value:,}" for value in each.values()] for each in results["memory"]]
         header = ["images", "decoded pixels, MB", "peak memory, MB"]
-        replace_block(ROOT / "benchmarks" / "own_images.md", "memory", table(header, rows))
+        replace_block(METHOD, "memory", table(header, rows))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Train each reference net far enough to show that it learns, and write the table of docs/reference-nets.md.
+"""Train each reference net far enough to show that it learns, and write the table of reference_nets.md.
 
 python -m benchmarks.reference_nets [--nets NET ...] [--data FOLDER] [--fashion FOLDER]
 """
@@ -138,7 +138,7 @@ def report(results: dict[str, Result]) -> None:
         for name, each in sorted(results.items())
     ]
     header = ["net", "parameters", "data", "steps x batch", "CPU seconds", "test, %"]
-    replace_block(ROOT / "docs" / "reference-nets.md", "results", table(header, rows))
+    replace_block(ROOT / "benchmarks" / "reference_nets.md", "results", table(header, rows))
 
 
 def main() -> None:

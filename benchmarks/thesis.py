@@ -1,4 +1,4 @@
-"""Train the three variants of Barmperis's thesis, and put them in docs/reference-nets.md.
+"""Train the three variants of Barmperis's thesis, and put them in docs/training.md.
 
     python -m benchmarks.thesis mnist --data DIR --epochs 50
     python -m benchmarks.thesis mnist --data DIR --minutes 60
@@ -91,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--limit", type=int, metavar="N", help="for a trial: use only N images of each split")
     add("--runs", type=Path, default=ROOT / "runs", metavar="DIR")
     add("--results", type=Path, default=RESULTS / "thesis.json")
-    add("--page", type=Path, default=ROOT / "docs" / "reference-nets.md")
+    add("--page", type=Path, default=ROOT / "docs" / "training.md")
     args = parser.parse_args(argv)
 
     results: Results = json.loads(args.results.read_text(encoding="utf-8")) if args.results.exists() else {}

@@ -68,7 +68,7 @@ def test_a_study_beats_popularity_resumes_and_fills_the_tables(tmp_path, monkeyp
     study.run(encoders.OURS, (0, 1))
     assert quality.read(study.path) == results
     tables = report.quality_tables(results)
-    assert [line.split(" | ")[0][2:] for line in tables["at-50"].splitlines()[2:]] == methods
+    assert [line.split(" | ")[0][2:] for line in tables["recall-at-50"].splitlines()[2:]] == methods
 
 
 def test_a_lead_is_taken_user_by_user():

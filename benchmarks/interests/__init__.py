@@ -1,1 +1,1 @@
-"""Multi-interest retrieval beside its peers. docs/interests.md gives the method and the results."""
+"""Multi-interest retrieval beside its peers. README.md here gives the method."""

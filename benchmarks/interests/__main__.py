@@ -2,7 +2,7 @@
 
     python -m benchmarks.interests quality --data DIR   # goes on from benchmarks/results/interests.json
     python -m benchmarks.interests speed
-    python -m benchmarks.interests report               # writes docs/interests.md's tables, and README.md's
+    python -m benchmarks.interests report               # writes docs/interests.md's table, and README.md's
 
 DIR holds Beauty.txt and Toys_and_Games.txt, gzipped or not: Amazon reviews by McAuley et al., as prepared in
 https://github.com/RUCAIBox/CIKM2020-S3Rec (the folder data/).
@@ -52,7 +52,7 @@ def main() -> None:
         tables = report.quality_tables(quality.read(arguments.results))
         tables["speed"] = report.speed_table(json.loads(SPEED.read_text(encoding="utf-8"))["ms"])
         for name, text in tables.items():
-            page = "benchmarks/interests/README.md" if name in ("at-50", "settings") else "docs/interests.md"
+            page = "docs/interests.md" if name == "recall-at-20" else "benchmarks/interests/README.md"
             replace_block(ROOT / page, name, text)
 
 

@@ -1,6 +1,7 @@
-"""The tables of docs/interests.md."""
+"""The tables of docs/interests.md and of README.md here."""
 
 import statistics
+from itertools import product
 from typing import Any
 
 import torch
@@ -37,13 +38,9 @@ def quality_tables(results: dict[str, Any]) -> dict[str, str]:
     done = [x for x in (POPULARITY, *METHODS) if all("test" in each.get(x, {}) for each in sets.values())]
     entries = {method: [each[method] for each in sets.values()] for method in done}
     tables = {}
-    for n in (20, 50):
-        header = [f"{name}, {metric} at {n}" for name in names for metric in ("recall", "NDCG")]
-        rows = [
-            [method, *(_cell(entry, f"{x}@{n}") for entry in entries[method] for x in ("recall", "ndcg"))]
-            for method in done
-        ]
-        tables[f"at-{n}"] = table(["encoder", *header], rows)
+    for metric, n in product(("recall", "NDCG"), (20, 50)):
+        rows = [[x, *(_cell(entry, f"{metric.lower()}@{n}") for entry in entries[x])] for x in done]
+        tables[f"{metric.lower()}-at-{n}"] = table([f"{metric} at {n}, %", *names], rows)
     tuned = [method for method in done if method != POPULARITY]
     leads = [[x, *map(lead, entries[OURS], entries[x])] for x in tuned if x != OURS]
     tables["leads"] = table([f"{OURS}'s lead over", *names], leads)

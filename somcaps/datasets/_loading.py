@@ -33,6 +33,23 @@ def load(name: str, data: str | os.PathLike[str] | None = None) -> Dataset:
     If none of these has MNIST, a bundled sample of 5,000 digits stands in, with a `SampleWarning`.
     CIFAR-10 and smallNORB come only from a folder.
 
+    In a folder, the first of these places that has all the files is read:
+
+    - MNIST: ``MNIST/raw``, ``MNIST``, ``mnist``, the folder itself, ``raw``. The files are
+      ``train-images-idx3-ubyte`` (or ``train-images.idx3-ubyte``) and the other three; else ``mnist.npz``, or
+      ``mnist_train.csv`` and ``mnist_test.csv``. IDX files of your own need unsigned bytes, labels from 0 to
+      9, and one image size.
+    - Fashion-MNIST: likewise, with ``FashionMNIST`` and ``fashion-mnist`` in the names.
+    - CIFAR-10: ``cifar-10-batches-bin`` or ``cifar-10-batches-py``, ``cifar10``, the folder itself.
+    - smallNORB: ``smallnorb``, ``smallNORB``, the folder itself.
+
+    An IDX file may have 256 MiB uncompressed and 10 million items, a CIFAR-10 file 10,000 images, and a
+    smallNORB file 512 MiB. No file is unpacked past the size that its header claims.
+
+    A mirror serves ``FILE.gz`` over HTTP or HTTPS. It is given up if it has not answered in 15 s, is silent
+    for 10 s, takes 10 minutes over one file, or sends more than 48 MiB. A damaged file in the cache is
+    downloaded again, and several processes may download at once.
+
     Args:
         name: ``"mnist"``, ``"fashion-mnist"``, ``"cifar10"`` or ``"smallnorb"``.
         data: A folder that holds the files, gzipped or not. It may also be the ``root`` under which

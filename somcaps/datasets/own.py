@@ -1,7 +1,7 @@
 """The user's own images and tables: all that the trainer and the examples take from this package.
 
-`labelled` and `unlabelled` find examples, in any of the forms of docs/input.md. `fitted` turns an example's
-picture into pixels, inside `reading_pictures`. `readings` reads a table. None of this is public.
+`labelled` and `unlabelled` find examples, in any of the forms of docs/your-images.md. `fitted` turns an
+example's picture into pixels, inside `reading_pictures`. `readings` reads a table. None of this is public.
 """
 
 import glob

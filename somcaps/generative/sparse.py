@@ -54,7 +54,8 @@ def sparse_inference(
     where l runs over the layers and j over the top capsules; without a target the term in y is dropped.
     A step moves the hidden layers' errors ``z[l] - f[l](z[l-1])`` down the gradient, then shrinks each
     top capsule to its best length. A step that would raise a sample's E is dropped and tried again at
-    half the size, so E never rises.
+    half the size, so E never rises. For a predicted length p, the best one is
+    ``max(0, (p + y - penalty / 2) / 2)``, or ``max(0, p - penalty / 2)`` without a target.
 
     The layers run in eval mode. Their weights, gradients, buffers and modes are left as they were.
     They must treat each sample by itself, since samples leave the batch as they converge.

@@ -34,6 +34,9 @@ class VonMisesFisher(Distribution):
     `rsample` has unbiased first derivatives by both parameters. `torch.distributions.kl_divergence`
     takes two of these; a concentration of 0 gives the uniform distribution.
 
+    With kappa the concentration and I the modified Bessel function,
+    ``C = kappa ** (dim / 2 - 1) / ((2 pi) ** (dim / 2) * I[dim / 2 - 1](kappa))``.
+
     Args:
         loc: The mean direction, ``(..., dim)`` with ``dim`` at least 2. It is scaled to unit length.
         concentration: Kappa, at least 0: a number, or a tensor that broadcasts with ``(...)``.

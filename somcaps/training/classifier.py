@@ -115,7 +115,11 @@ class Classifier(nn.Module):
             return (sample.distorted() if check_flag("affine", affine) else sample).evaluate(self)
 
     def regions(self, image: Any) -> Image.Image:
-        """Return one image beside a copy that is lit where its capsules voted for the predicted class."""
+        """Return one image beside a copy that is lit where its capsules voted for the predicted class.
+
+        A position's brightness is its capsules times the gradient of the class's lead over the mean score.
+        With "som" routing these add up to that lead exactly; otherwise they are a first-order estimate.
+        """
         examples = list(unlabelled(image, self.image_shape[0]))
         if len(examples) != 1:
             raise ValueError(f"image must be one image, got {len(examples)}")

@@ -10,7 +10,7 @@ from tests.training.support import digits
 @pytest.mark.slow
 def test_it_keeps_to_its_time_goes_on_and_writes_the_table(tmp_path):
     page, results = tmp_path / "page.md", tmp_path / "results.json"
-    page.write_bytes((ROOT / "docs" / "reference-nets.md").read_bytes())
+    page.write_bytes((ROOT / "docs" / "training.md").read_bytes())
     places = {
         "data": digits(tmp_path / "data", size=(22, 22)),
         "runs": tmp_path,

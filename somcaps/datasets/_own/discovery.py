@@ -22,7 +22,7 @@ _MAX_DEPTH = 4
 
 
 def discover(path: str | os.PathLike[str], label_column: str | None = None) -> Collection:
-    """Return the labelled images at ``path``. docs/input.md lists the forms."""
+    """Return the labelled images at ``path``. docs/your-images.md lists the forms."""
     if not os.fspath(path):
         raise DataError("the path of the data is empty")
     root = Path(os.path.expanduser(path))

@@ -24,6 +24,9 @@ class ConstellationResult(_Fields):
     A scene given without a batch axis gets none here. As a tuple, the result is its first eight attributes.
     The others are read by name, and are None in a result that was rebuilt from those eight.
 
+    Poses refer to the model's ``templates``. RANSAC numbers identical templates in the order of their first
+    points. Of exact duplicates it uses the first, and a later one only for another object.
+
     Attributes:
         objects: ``(B, M)``, each point's object; -1 where it is masked or unexplained.
         unexplained: ``(B, M)``, True where a point is present but belongs to no object.

@@ -1,7 +1,7 @@
 """How well points fit a shape, and how often clutter would fit it as well.
 
 ``chance`` is the log of the number of equally good objects to expect in a scene of pure clutter, the "number
-of false alarms" of Desolneux, Moisan and Morel (2000). The formula is in docs/constellation-methods.md.
+of false alarms" of Desolneux, Moisan and Morel (2000). The formula is in benchmarks/point_sets.md.
 """
 
 import math
