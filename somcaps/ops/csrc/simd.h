@@ -6,7 +6,7 @@
 
 #include "call.h"
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #endif
 
@@ -44,9 +44,18 @@ INLINE Vec select(Mask which, Vec a, Vec b) { return (Vec)((which & (Mask)a) | (
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec magnitude(Vec a) { return (Vec)((Bits)a & 0x7fffffffu); }
 
+// GCC takes the loop a lane at a time.
 INLINE Vec root(Vec a) {
+#if SOMCAPS_LANES == 16 && defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, a);
+#elif SOMCAPS_LANES == 8 && defined(__AVX2__)
+  return _mm256_sqrt_ps(a);
+#elif SOMCAPS_LANES == 4 && defined(__SSE2__)
+  return _mm_sqrt_ps(a);
+#else
   for (int lane = 0; lane < kLanes; ++lane) a[lane] = __builtin_sqrtf(a[lane]);
   return a;
+#endif
 }
 
 INLINE bool every(Mask holds) {
