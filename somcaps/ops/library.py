@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,11 +41,11 @@ def _torchs_fork() -> int | None:
 
     Threads of our own would fight torch's, which spin between operators, and a second runtime can abort.
     """
-    if torch.backends.openmp.is_available():
-        for name in ("libtorch_cpu.so", "libtorch_cpu.dylib"):
-            with suppress(OSError, AttributeError):
-                loaded = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name), os.RTLD_NOLOAD)
-                return ctypes.cast(loaded.GOMP_parallel, ctypes.c_void_p).value
+    own = [str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{kind}") for kind in ("so", "dylib")]
+    # On Linux a preloaded runtime, such as Intel's, serves torch in place of the one that it links.
+    for name in [None, *own][sys.platform != "linux" :] if torch.backends.openmp.is_available() else ():
+        with suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(name, os.RTLD_NOLOAD).GOMP_parallel, ctypes.c_void_p).value
     return None
 
 

@@ -162,6 +162,21 @@ def test_torchs_threads_are_used_and_a_forked_child_does_not_wait_for_them():
     subprocess.run([sys.executable, "-c", FORK], cwd=ROOT, check=True)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="uses LD_PRELOAD")
+def test_a_preloaded_openmp_runtime_is_the_one_that_is_used(tmp_path):
+    source, runtime = tmp_path / "runtime.cpp", tmp_path / "runtime.so"
+    source.write_text('extern "C" void GOMP_parallel(void (*f)(void*), void* x) { f(x); }', encoding="utf-8")
+    subprocess.run([*toolchain.find_compiler(), "-shared", "-fPIC", source, "-o", runtime], check=True)
+    code = f"""
+import ctypes
+from somcaps.ops import library
+assert library._fork == ctypes.cast(ctypes.CDLL({str(runtime)!r}).GOMP_parallel, ctypes.c_void_p).value
+"""
+    preloaded = os.environ | {"LD_PRELOAD": str(runtime)}
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=preloaded, check=True)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the names in an ELF file")
 def test_neither_torch_nor_python_nor_openmp_is_linked():
     binary = (library.FOLDER / toolchain.library_name("baseline")).read_bytes()
