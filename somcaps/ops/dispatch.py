@@ -56,8 +56,6 @@ SMALL_TIED = 2048
 WIDEST_PARENT = 1024
 MOST_COMPETING = 128
 LARGEST_MAP = 4096
-# They unroll a rule's steps.
-MOST_STEPS = 6
 
 
 class Choice(NamedTuple):
@@ -136,8 +134,6 @@ def _unfit(backend: str, operation: str, children: Tensor, weight: Tensor, force
     if backend == "triton":
         if child_dim > WIDEST_CHILD[backend] or dim > WIDEST_PARENT:
             return f"it takes children up to size {WIDEST_CHILD[backend]}, and parents up to {WIDEST_PARENT}"
-        if not (forced or _wins(operation, batch, count, child_dim, columns, dim)):
-            return "it has not been measured to win at this size"
         return modes.constant(trust.distrust, children.device)
     if forced or operation in _FOLDED:
         return None
@@ -157,10 +153,6 @@ def _unfit(backend: str, operation: str, children: Tensor, weight: Tensor, force
     ):
         return "on an accelerator, materialised votes of this size move fewer bytes"
     return None
-
-
-def _wins(operation: str, batch: int, count: int, child_dim: int, columns: int, dim: int) -> bool:
-    return False
 
 
 def _in_blocks(children: Tensor, weight: Tensor) -> bool:
@@ -219,7 +211,7 @@ def takes_whole(backend: str, rule: "SoftRule", vote_norm: str | None, tensors: 
     )
     if not plain or (start is not None and start.requires_grad and torch.is_grad_enabled()):
         return False
-    return rule.steps <= MOST_STEPS if backend == "triton" else _in_blocks(children, weight)
+    return backend == "triton" or _in_blocks(children, weight)
 
 
 def takes_contest(backend: str, num_parents: int, vote_norm: str | None, euclidean: bool) -> bool:
@@ -230,7 +222,7 @@ def takes_contest(backend: str, num_parents: int, vote_norm: str | None, euclide
 
 def _takes_small(request: str, tensors: Tensors) -> bool:
     """Return whether Triton takes a small operation, which has no votes to materialise."""
-    if request not in ("auto", "triton") or _obstacle("triton", tensors, request == "triton") is not None:
+    if request != "triton" or _obstacle("triton", tensors, True) is not None:
         return False
     return modes.constant(trust.distrust, tensors[0].device) is None  # type: ignore[union-attr]
 

@@ -222,7 +222,6 @@ def test_clusters_of_cells_match_the_manual_gates(lattice):
         assert adjusted_rand_score(gates[gated], found[gated]) > 0.95
 
 
-@pytest.mark.usefixtures("few_steps")
 def test_progress_is_shown_only_when_asked_for(capsys):
     SelfOrganizingMap((2, 2)).fit(X)
     assert capsys.readouterr() == ("", "")

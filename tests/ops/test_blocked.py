@@ -36,7 +36,7 @@ def ran(name, monkeypatch):
     def noted(label, kernel):
         return lambda *arguments: calls.append(label) or kernel(*arguments)
 
-    forward, backward, _ = forms["torch"]
+    forward, backward = forms["torch"][:2]
     monkeypatch.setitem(forms, "torch", Form(noted("forward", forward), noted("backward", backward)))
     return calls
 

@@ -1,7 +1,6 @@
 """The Triton back end, and where it can run. Only its `kernels` import Triton."""
 
 import os
-from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -17,11 +16,4 @@ def obstacle(device: torch.device, forced: bool) -> str | None:
         return f"the tensors are on {device.type}, not on a CUDA device"
     if not _INSTALLED:
         return "triton is not installed; pip install triton"
-    if not (forced or _measured(device)):
-        return "it has not been measured on this kind of GPU; `somcaps check` says whether to ask for it"
-    return None
-
-
-@cache
-def _measured(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+    return None if forced else "it has not been measured on a GPU; `somcaps check` says whether to ask for it"

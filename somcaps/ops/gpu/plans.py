@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     programs: int
 
 
-#: The winners of `python -m benchmarks.tiles`.
+#: Chosen so that nothing spills, and not by time. `python -m benchmarks.tiles` times others on a GPU.
 TILES = {
     "similarity": Tile(64, 64, 4, 2, 256),
     "gather": Tile(64, 64, 4, 1, 512),
