@@ -13,41 +13,31 @@ watch: [README.md, CONTRIBUTING.md, examples, somcaps]
 
 nav:
   - Home: index.md
-  - Installing: installing.md
+  - Installing and upgrading: installing.md
   - Tasks:
-      - Classify your images: your-images.md
       - Add a capsule layer: layers.md
       - Route a set: sets.md
       - Route a grid: grids.md
-      - Stack layers: stacks.md
-      - Retrieve by interests: interests.md
       - Map your data: maps.md
+      - Quantise with a map: codebook.md
+      - Classify your images: your-images.md
+      - Retrieve by interests: interests.md
       - Find patterns in points: constellations.md
-      - Bring over a trained net: porting.md
-      - See the routing: inspection.md
+      - Work with other code: porting.md
       - Write a router: custom-routers.md
   - Methods:
       - SOM routing: som-routing.md
-      - Per-sample SOM routing: per-sample.md
       - Other routers: routers.md
       - Sparse inference: sparse-inference.md
-      - Constellations: constellation-methods.md
   - Evidence:
-      - Which layer to pick: choosing.md
       - What routing buys: evidence.md
       - Speed and memory: speed.md
       - Guarantees and limits: guarantees.md
   - Reference:
       - Glossary: glossary.md
       - The training command: training.md
-      - Forms of input: input.md
-      - Published data sets: data.md
-      - Reference nets: reference-nets.md
       - Back ends: backends.md
-      - Lightning and Hugging Face: integrations.md
-      - Upgrading from 0.1: upgrading.md
       - Contributing: repository/CONTRIBUTING.md
-      - Releasing: releasing.md
   - API: api.md
 
 validation:

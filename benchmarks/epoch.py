@@ -1,4 +1,4 @@
-"""Time a whole epoch of the MultiMNIST recipe on each back end, and put the table in docs/speed.md.
+"""Time a whole epoch of the MultiMNIST recipe on each back end, and put the table in benchmarks/speed.md.
 
 python -m benchmarks.epoch --data MNIST_FOLDER
 """
@@ -47,7 +47,7 @@ def main() -> None:
         for name, run in runs.items()
     ]
     header = ["back end", "seconds", "multiple of cpp's", "mean loss"]
-    replace_block(ROOT / "docs" / "speed.md", "epoch", table(header, rows))
+    replace_block(ROOT / "benchmarks" / "speed.md", "epoch", table(header, rows))
 
 
 if __name__ == "__main__":

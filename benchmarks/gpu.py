@@ -27,7 +27,7 @@ from torch.profiler import ProfilerActivity, profile
 import somcaps
 from benchmarks import speed
 from benchmarks._measure import RESULTS, Step, interleaved_ms, machine, peak_mb, save
-from benchmarks.speed import Build, Size, TightDynamic
+from benchmarks.speed import Baseline, Build, Size
 from somcaps.ops import gpu, registration, update
 from somcaps.ops.gpu.launching import Launch
 from somcaps.ops.nearest import nearest
@@ -77,7 +77,7 @@ def without_launches(stub: bool = True) -> Iterator[list[str]]:
 
 
 def compiled_baseline(size: Size) -> nn.Module:
-    module = TightDynamic(size)
+    module = Baseline(size)
     module.compile(fullgraph=True, dynamic=False)
     return module
 
@@ -93,10 +93,8 @@ def builds(section: str) -> dict[str, Build]:
         for name, router in routers.items()
         for backend in BACKENDS
     }
-    peers = (
-        {"tight dynamic, compiled": compiled_baseline, "nn.Linear": speed.linear} if section in NAMED else {}
-    )
-    return {"tight dynamic": TightDynamic, **peers, **ours}
+    peers = {"baseline, compiled": compiled_baseline, "nn.Linear": speed.linear} if section in NAMED else {}
+    return {"baseline": Baseline, **peers, **ours}
 
 
 def event_ms(step: Step, seconds: float) -> float:
@@ -153,7 +151,7 @@ def measure(section: str, size: Size) -> dict[str, Any]:
         for name, step in steps.items():
             rows[name]["eager_ms"].append(round(event_ms(step, 0.04 if section in NAMED else 0.004), 4))
     for name, step in steps.items():
-        if section in NAMED or name.endswith(("SOM: triton", "dynamic")):
+        if section in NAMED or name.endswith(("SOM: triton", "baseline")):
             replay = captured(step)
             rows[name]["graph_ms"] = [round(event_ms(replay, 0.003), 4) for _ in range(RUNS)]
             del replay

@@ -1,14 +1,14 @@
 """Time and peak memory of the capsule layers, beside fixed baselines.
 
-    python -m benchmarks.speed [--device cuda] [--only main options ...]
+    python -m benchmarks.speed [--only main options ...]
 
-Layers that are compared take turns in one run, in float32. `python -m benchmarks.speed_report` turns the
-results into the tables and the chart of docs/speed.md.
+Layers that are compared take turns in one run, in float32 on the CPU. `python -m benchmarks.speed_report`
+turns the results into the tables and the chart of docs/speed.md, and the tables of benchmarks/speed.md.
 """
 
 import argparse
-import importlib.util
 import json
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,8 @@ from somcaps import (
 )
 from somcaps.ops import library
 
+CPU = torch.device("cpu")
+
 
 class Size(NamedTuple):
     batch: int = 128
@@ -40,8 +42,8 @@ class Size(NamedTuple):
     dim: int = 16
 
 
-class TightDynamic(nn.Module):
-    """The fixed baseline: three iterations of dynamic routing, as tight as stored votes allow.
+class Baseline(nn.Module):
+    """The fixed baseline: three iterations of dynamic routing, as fast as stored votes allow.
 
     Votes lie as (B, J, I, D), every product is a matmul, and only the last iteration keeps a graph.
     It stays as it is, whatever happens to `DynamicRouting`.
@@ -160,6 +162,7 @@ SWEEP = [
     Size(99, 577, 13, 9, 17),
     Size(37, 1001, 7, 13, 11),
     Size(128, 576, 16, 10, 16),
+    Size(48, 200, 16, 43, 32),
     Size(32, 288, 8, 100, 16),
     Size(50, 100, 5, 333, 7),
     Size(64, 32, 8, 1000, 8),
@@ -181,27 +184,26 @@ def across(sizes: list[Size], builds: dict[str, Build]) -> list[Contestants]:
     ]
 
 
-def sections(device: torch.device) -> dict[str, tuple[int, list[Contestants]]]:
+def sections() -> dict[str, tuple[int, list[Contestants]]]:
     """Return the rounds of each section, and the contestants of each of its interleaved runs."""
     per_sample = partial(layer, router=PerSampleSOMRouting)
     core: dict[str, Build] = {
         "nn.Linear": linear,
         "SOM": layer,
         "per-sample SOM": per_sample,
-        "tight dynamic": TightDynamic,
+        "baseline": Baseline,
     }
     main = core | {
         "SOM, stored votes": partial(layer, fused=False),
+        "per-sample SOM, stored votes": partial(per_sample, fused=False),
         "DynamicRouting": partial(layer, router=DynamicRouting),
         "DynamicRouting, detach": partial(layer, router=DynamicRouting, detach=True),
         "KMeansRouting": partial(layer, router=KMeansRouting),
         "SelfAttentionRouting": partial(layer, router=SelfAttentionRouting),
     }
     few = core | {"DynamicRouting": main["DynamicRouting"]}
-    backends: dict[str, Build] = {"tight dynamic": TightDynamic}
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
-        backends["triton"] = partial(per_sample, backend="triton")
-    if device.type == "cpu" and library.current is not None:
+    backends: dict[str, Build] = {"baseline": Baseline}
+    if library.current is not None:
         backends |= {
             f"cpp, {name}": partial(OnInstructionSet, name=name) for name in library.instruction_sets()
         }
@@ -249,53 +251,46 @@ def sections(device: torch.device) -> dict[str, tuple[int, list[Contestants]]]:
     }
     large: dict[str, Build] = {"SOM": layer, "per-sample SOM": per_sample}
     return {
-        "main": (11, [at(Size(), main | peer())]),
-        "small": (201, [at(Size(64, 64, 8, 10, 8), few)]),
-        "single": (101, [at(Size(batch=1), few)]),
-        "sweep": (5, across(SWEEP, {name: core[name] for name in ("tight dynamic", "per-sample SOM")})),
-        "backends": (7, [at(Size(), backends)]),
-        "wide": (5, across(WIDE, wide)),
-        "options": (5, [at(Size(), {"defaults": layer} | named)]),
-        "compiled": (11, [at(Size(), inductor)]),
-        "large": (3, [at(Size(512, 4608, 8, 10, 32), large)]),
-        "scaling": (5, [scaling]),
+        "main": (5, [at(Size(), main | peer())]),
+        "small": (101, [at(Size(64, 64, 8, 10, 8), few)]),
+        "single": (51, [at(Size(batch=1), few)]),
+        "sweep": (3, across(SWEEP, {name: core[name] for name in ("baseline", "per-sample SOM")})),
+        "backends": (3, [at(Size(), backends)]),
+        "wide": (3, across(WIDE, wide)),
+        "options": (3, [at(Size(), {"defaults": layer} | named)]),
+        "compiled": (5, [at(Size(), inductor)]),
+        "large": (1, [at(Size(512, 4608, 8, 10, 32), large)]),
+        "scaling": (3, [scaling]),
     }
 
 
-def measure(rounds: int, contestants: Contestants, device: torch.device) -> dict[str, Any]:
-    """Return the size, the times and the training step's peak memory of each contestant."""
-    pairs = {name: steps(build, size, device) for name, (build, size) in contestants.items()}
-    train = interleaved_ms({name: pair[0] for name, pair in pairs.items()}, device, rounds)
-    evaluate = interleaved_ms({name: pair[1] for name, pair in pairs.items()}, device, rounds)
-    return {
-        name: {
-            "size": size,
-            "train_ms": train[name],
-            "eval_ms": evaluate[name],
-            "peak_mb": peak_mb(pairs[name][0], device),
-        }
-        for name, (_, size) in contestants.items()
-    }
+def measure(rounds: int, contestants: Contestants) -> dict[str, Any]:
+    """Return the size, the times in each of three runs, and the training step's peak of each contestant."""
+    pairs = {name: steps(build, size, CPU) for name, (build, size) in contestants.items()}
+    rows = {name: {"size": size} for name, (_, size) in contestants.items()}
+    for at, key in enumerate(("train_ms", "eval_ms")):
+        runs = [interleaved_ms({name: pairs[name][at] for name in rows}, CPU, rounds) for _ in range(3)]
+        for name, row in rows.items():
+            times = [run[name] for run in runs]
+            row |= {key: statistics.median(times), f"{key}_runs": times}
+    return {name: row | {"peak_mb": peak_mb(pairs[name][0], CPU)} for name, row in rows.items()}
 
 
 def main() -> None:
-    names = list(sections(torch.device("meta")))
+    available, kernels = sections(), library.current
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--out", type=Path, help="default: benchmarks/results/speed-DEVICE.json")
+    parser.add_argument("--only", nargs="+", choices=list(available), default=list(available))
+    parser.add_argument("--out", type=Path, default=RESULTS / "speed-cpu.json")
     args = parser.parse_args()
-    out = args.out or RESULTS / f"speed-{args.device.type}.json"
-    results = json.loads(out.read_text(encoding="utf-8")) if out.exists() else {}
-    available, kernels = sections(args.device), library.current
+    results = json.loads(args.out.read_text(encoding="utf-8")) if args.out.exists() else {}
     for section in args.only:
         rounds, runs = available[section]
-        rows = {name: row for run in runs for name, row in measure(rounds, run, args.device).items()}
+        rows = {name: row for run in runs for name, row in measure(rounds, run).items()}
         library.current = kernels
-        results[section] = {"machine": machine(args.device), "rounds": rounds, "rows": rows}
-        save(out, results)
+        results[section] = {"machine": machine(CPU), "rounds": rounds, "rows": rows}
+        save(args.out, results)
         print(f"\n{section:60}  train ms   eval ms   peak MB")
         for name, row in rows.items():
             print(f"{name:60}{row['train_ms']:10.2f}{row['eval_ms']:10.2f}{row['peak_mb']:10.1f}")

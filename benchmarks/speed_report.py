@@ -1,4 +1,4 @@
-"""Write the tables and the chart of docs/speed.md from benchmarks/results/speed-cpu.json."""
+"""Write the tables and the chart of docs/speed.md and benchmarks/speed.md from results/speed-cpu.json."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from benchmarks._measure import IMAGES, RESULTS, ROOT, replace_block, table
 from benchmarks.speed import Sgemm, Size
 
 Rows = dict[str, dict[str, Any]]
-BASELINE = "tight dynamic"
+BASELINE = "baseline"
 # Products of the votes' size in a compiled per-sample training step: two forward, and four backward.
 PRODUCTS = 6
 RELATIVE = ["training time, multiple", "eval time, multiple", "peak, MB"]
@@ -34,6 +34,17 @@ def section_table(rows: Rows) -> str:
 def multiples(row: dict[str, Any], base: dict[str, Any]) -> list[str]:
     """Return a row's times as multiples of another's from the same run, and its peak memory."""
     return [*(f"{row[key] / base[key]:.2f}" for key in ("train_ms", "eval_ms")), figures(row)[2]]
+
+
+def rules_table(rows: Rows) -> str:
+    """Return what each rule gains by not storing its votes."""
+    pairs = {name: (name, f"{name}, stored votes") for name in ("SOM", "per-sample SOM")}
+    pairs["dynamic"] = "DynamicRouting, detach", BASELINE
+    body = [
+        [rule, *(f"{rows[stored][key] / rows[ours][key]:.1f}" for key in ("train_ms", "eval_ms", "peak_mb"))]
+        for rule, (ours, stored) in pairs.items()
+    ]
+    return table(["rule", "training speed-up", "eval speed-up", "times less memory"], body)
 
 
 def options_table(rows: Rows) -> str:
@@ -76,7 +87,7 @@ def pairs_table(rows: Rows) -> str:
 def backends_table(rows: Rows) -> str:
     """Return each back end's times against the first one's, and the kernels' share of sgemm's rate."""
     rate = 2 * Sgemm.SIDE**3 / rows["sgemm"]["eval_ms"]
-    votes = 2 * math.prod(Size())  # the operations that form the votes once
+    votes = 2 * math.prod(Size())  # the operations that give the votes once
     names, body = [name for name in rows if name not in (BASELINE, "sgemm")], []
     for name in names:
         share = f"{PRODUCTS * votes / rows[name]['train_ms'] / rate:.0%}" if name.startswith("cpp") else ""
@@ -111,7 +122,9 @@ def main() -> None:
             "options": options_table,
             "compiled": compiled_table,
         }
-        replace_block(ROOT / "docs" / "speed.md", name, special.get(name, section_table)(rows))
+        folder = "docs" if name in ("main", "small", "single", "large") else "benchmarks"
+        replace_block(ROOT / folder / "speed.md", name, special.get(name, section_table)(rows))
+    replace_block(ROOT / "docs" / "speed.md", "rules", rules_table(results["main"]["rows"]))
     chart(results["main"]["rows"])
 
 

@@ -9,7 +9,7 @@ from torch import nn
 class Option:
     """An attribute whose every value passes through ``check(name, value, *limits, **keywords)``.
 
-    A ``fixed`` one is built into the module's tensors or parts, so that a new value would go unheeded.
+    A ``fixed`` one is built into the module's tensors or parts, so that a new value would be ignored.
     """
 
     def __init__(self, check: Callable[..., Any], *limits: Any, fixed: bool = False, **keywords: Any) -> None:

@@ -110,6 +110,7 @@ BEFORE = {
     "your-images.md": deploy_made_up_flowers,
     "training.md": train_briefly,
     "maps.md": write_made_up_cells,
+    "README.md": lambda page, folder: [pytest.importorskip(name) for name in ("pandas", "sklearn", "bokeh")],
 }
 AFTER = {
     "layers.md": lambda names, printed: names["accuracy"] > 0.9,
@@ -184,7 +185,7 @@ def test_the_manual_has_every_flag_and_invents_none(name, capsys):
 @each(PAGES)
 def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", read(page), flags=re.S)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    targets = re.findall(r"\]\((?!https?:)([^)# ]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -192,18 +193,25 @@ def test_readme_lists_every_page():
     assert [page.name for page in DOCS if f"docs/{page.name}" not in read(README)] == []
 
 
-def test_each_figure_of_the_readme_is_on_the_page_that_it_cites():
-    def numbers(text):
-        return [number.replace(",", "") for number in re.findall(r"\d[\d,]*(?:\.\d+)?(?<!,)", text)]
+def cell(page, heading, row, column):
+    """Return a cell of the first table under a heading, given the heading's anchor."""
+    sections = {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-"): text
+        for title, text in re.findall(r"^#+ ([^\n]*)(.*?)(?=^#|\Z)", read(ROOT / page), re.S | re.M)
+    }
+    lines = re.search(r"(^\|.*\n)+", sections[heading], re.M)[0].splitlines()
+    header, *rows = ([text.strip(" `*") for text in line.split("|")[1:-1]] for line in lines)
+    (found,) = [cells for cells in rows if cells[0] == row]
+    return found[header.index(column)]
 
+
+def test_each_figure_of_the_readme_is_the_cell_that_its_link_names():
+    link = re.compile(r'\[([\d.]+)\]\(([^#]+)#(\S+) "([^"]+); ([^"]+)"\)')
     section = read(README).partition("## Figures")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\|.*?\]\(([^)#]+).*?\|(.*)\|$", section, re.M)
-    assert len(rows) == section.count("\n|") - 2 > 0
-    for page, figures in rows:
-        tables = "".join(re.findall(r"^\|.*\n", read(ROOT / page), re.M))
-        for figure in numbers(figures):
-            digits = len(figure.partition(".")[2])
-            assert figure in {f"{float(number):.{digits}f}" for number in numbers(tables)}, page
+    figures = "".join(re.findall(r"^\|.*?\|(.*)\|$", section, re.M))
+    assert re.findall(r"\d+", link.sub("", figures)) == [] != link.findall(figures)
+    for figure, *place in link.findall(figures):
+        assert figure == cell(*place), place
 
 
 def test_the_page_on_installing_lists_every_extra():

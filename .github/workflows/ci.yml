@@ -26,7 +26,7 @@ jobs:
   checks:
     name: Every check, at the pinned torch
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v6
         with:

@@ -1,4 +1,4 @@
-# A tag vX.Y.Z publishes. A run started by hand only builds and tests. See docs/releasing.md.
+# A tag vX.Y.Z publishes. A run started by hand only builds and tests. See CONTRIBUTING.md.
 name: Release
 
 on:

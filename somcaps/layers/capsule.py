@@ -86,10 +86,10 @@ def _per_vote(needs: str, value: Tensor, num_votes: int) -> Tensor:
 
 
 class CapsuleLayer(Configured):
-    """``routing(votes(children))``, without forming the votes where nobody could tell.
+    """``routing(votes(children))``, without materialising the votes where nobody could tell.
 
     The votes can be skipped when ``votes`` has a method ``lazy_votes``, as ours do, ``routing`` is a
-    `Router`, and neither has hooks or an overridden ``forward``. They are still formed where that is cheaper,
+    `Router`, and neither has hooks or an overridden ``forward``. They are materialised where that is cheaper,
     or the rule needs them. Any other two modules are simply called in turn. `somcaps.explain` tells what a
     layer does, and why.
 
@@ -97,10 +97,10 @@ class CapsuleLayer(Configured):
         votes: Takes children ``(B, I, Di)`` to votes.
         routing: Takes votes to a `Routed`. It is passed ``mask=``, ``weights=`` or ``parent_mask=`` only
             when this layer is.
-        fused: False always forms the votes.
+        fused: False always materialises the votes.
         backend: "auto" chooses by device, type and size, unless ``SOMCAPS_BACKEND`` names one. "cpp" and
             "triton" are compiled kernels, and raise an error where they cannot serve; "auto" never takes
-            "triton". "torch" is the vote-free path in PyTorch, and "reference" forms the votes.
+            "triton". "torch" is the vote-free path in PyTorch, and "reference" materialises the votes.
         device: If given, both modules are moved there.
         dtype: If given, both modules are converted to it.
 
@@ -165,7 +165,7 @@ class CapsuleLayer(Configured):
         weights: Tensor | None = None,
         parent_mask: Tensor | None = None,
     ) -> Routed:
-        why = self._obstacle() if self.fused else "fused=False forms the votes"
+        why = self._obstacle() if self.fused else "fused=False materialises the votes"
         if why is not None:
             choose("routing", self.backend, (), formed=why)
         votes, keywords = self._cast(children, mask, weights, parent_mask, None if why else self.backend)
@@ -215,7 +215,7 @@ class CapsuleLayer(Configured):
         raise ValueError("a hook, an overridden method or a module of your own could compute anything")
 
     def _obstacle(self) -> str | None:
-        """Return why the two modules must be called in turn, on formed votes, if they must."""
+        """Return why the two modules must be called in turn, on materialised votes, if they must."""
         if not _is_lazy(self.votes):
             return "the vote layer has no lazy_votes, or has a hook or an overridden forward"
         if not is_plain(self.routing, Router):
@@ -230,7 +230,7 @@ class CapsuleLayer(Configured):
         parent_mask: Tensor | None,
         backend: str | None,
     ) -> tuple[Tensor | Votes, dict[str, Tensor]]:
-        """Return the votes, formed unless a ``backend`` is given, and the router's keywords for them."""
+        """Return the votes, stored unless a ``backend`` is given, and the router's keywords for them."""
         children, keywords, weights = capsules_of(x), {}, weights_for(self.routing, x, weights)
         grid = isinstance(children, Tensor) and children.dim() > 3 and _reads_children(self.votes)
         if not grid and (mask is not None or weights is not None):
@@ -259,7 +259,7 @@ class CapsuleLayer(Configured):
             name = f"{type(self.votes).__name__}.lazy_votes"
             raise TypeError(f"{name} must return a Votes, got {type(votes).__name__}")
         if isinstance(votes, StoredVotes):
-            choose("routing", backend, (), formed="the vote layer hands over formed votes")
+            choose("routing", backend, (), formed="the vote layer hands over materialised votes")
         return votes.using(backend)
 
     def extra_repr(self) -> str:

@@ -73,7 +73,7 @@ class TiedVotes(TypedVoteLayer):
     """Votes from any number of children, by one matrix for each type of child and each parent.
 
     The weights do not grow with the children. In a `CapsuleLayer` time and memory are linear in the
-    children and in the parents, and most rules do not form the votes unless they are ``shared``. Where sets
+    children and in the parents, and most rules do not store the votes unless they are ``shared``. Where sets
     differ much in size, give the router a ``total_weight``.
 
     Args:

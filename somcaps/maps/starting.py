@@ -43,7 +43,7 @@ def start_maps(
 
     Args:
         model: A model with `SOMRouting` or `PerSampleSOMRouting` in it, or such a router.
-        *args: A batch, with several votes for each node. Masks and weights are heeded.
+        *args: A batch, with several votes for each node. Masks and child weights are supported.
         only: A part of the model, outside which the maps stay.
         seed: Picks the votes. The global random generators are left alone.
         sync: In a process group, every rank must call, and all get what one process would from the joined

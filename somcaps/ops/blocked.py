@@ -127,7 +127,7 @@ def weighted_sum_backward(
     return [_first(by_x), by_w, by_a]
 
 
-# Distances come from formed votes. The quadratic form x' (W' W) x is cheaper, but squares the rounding
+# Distances come from stored votes. The quadratic form x' (W' W) x is cheaper, but squares the rounding
 # error of a vote that nearly cancels, as many do once a matrix is close to a low rank.
 
 

@@ -73,7 +73,7 @@ class EMRouting(Router):
     The paper has no v, no -2 and neither division. Without them the E step is nearly hard: one parent takes
     most of the votes, its variance shrinks, its sigmoid saturates, and training often stays at chance.
 
-    The variances are not linear in the votes, so this rule forms them even in a `CapsuleLayer`, except
+    The variances are not linear in the votes, so this rule stores them even in a `CapsuleLayer`, except
     those of many narrow children with tied matrices.
 
     Args:

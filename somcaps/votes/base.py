@@ -91,7 +91,7 @@ class Votes(ABC):
         return votes
 
     def sum_alone(self) -> Tensor:
-        """Return :meth:`sum` for a rule that asks nothing else, so that forming the votes cannot pay."""
+        """Return :meth:`sum` for a rule that asks nothing else, so that storing the votes cannot pay."""
         return self.sum()
 
     def pooled_sum(self, weights: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from somcaps.votes.tied import TiedFactors
 
 
 class StoredMoments:
-    """From the formed votes."""
+    """From the materialised votes."""
 
     def __init__(self, votes: Votes) -> None:
         self._votes = votes.tensor()

@@ -35,7 +35,7 @@ def test_the_report_names_each_layer_its_back_end_and_the_reasons():
     assert lines[:2] == ["0", f"  iterate: cpp ({library.current.instruction_set})"]
     assert lines[2] == "    not triton: the tensors are on cpu, not on a CUDA device"
     assert lines[3:5] == ["1", "  routing: reference"]
-    assert lines[5:] == ["    not triton or cpp or torch: fused=False forms the votes"]
+    assert lines[5:] == ["    not triton or cpp or torch: fused=False materialises the votes"]
 
 
 def test_asking_changes_nothing():
