@@ -225,7 +225,7 @@ FAULTS = [
     ),
     *faults("ops/csrc/simd.h", CPP, ("the exponential drops shares of 1e-9", "twos < -115.0f", "twos < -29.0f")),
     *faults("ops/csrc/rule.h", CPP,
-        ("parents that accumulate pass no gradient to earlier steps", "r.write(moved + plane, r.g, step + 2 < call.steps)", "r.write(moved + plane, r.g)"),
+        ("parents that accumulate pass no gradient to earlier steps", "r.write(later, r.g, step + 2 < call.steps)", "r.write(later, r.g)"),
         ("the start gets no gradient through the moves", "if (call.steps > 1) r.read(r.g, anchored())", "if (false) r.read(r.g, anchored())"),
     ),
     *faults("ops/csrc/couplings.h", CPP, ("only the last step gives the weights a gradient", "1, step > 0)", "1, false)")),

@@ -20,8 +20,8 @@ class Rule {
         arena(call.workspace),
         each(call, arena, rows),
         won(arena.take<float>(backward ? call.steps * plane : 0)),
-        moved(arena.take<float>(backward && call.steps > 1 ? (1 + call.accumulate + !!call.grad_c) * plane
-                                                           : 0)) {}
+        later(arena.take<float>(backward && call.steps > 1 ? (call.accumulate + !!call.grad_c) * plane : 0)) {
+  }
 
   // Return how many floats of workspace it takes. Without one, it only counts.
   Index run() {
@@ -40,9 +40,8 @@ class Rule {
   const Grid grid;
   Arena arena;
   const EachRows each;
-  float* const won;  // the gradient of what each step has won
-  float* const
-      moved;  // that of a step's parents; of all later ones, if they accumulate; and of the moves' start
+  float* const won;    // the gradient of what each step has won, and before that, of the next step's parents
+  float* const later;  // that of all later parents, if they accumulate; and of the moves' start
   Index most_scratch = 0;
 
   static float* at(float* all, Index offset) { return all ? all + offset : nullptr; }
@@ -125,7 +124,7 @@ class Rule {
     for (Index step = last; step > 0; --step) {
       Work work = steps(step, step);
       work.backward = work.sums = true;
-      pass(work, moved, nullptr);
+      pass(work, won + (step - 1) * plane, nullptr);
       on_rows([&](const Rows& r) { move_backward(r, step - 1); });
     }
     Work work = steps(0, last);
@@ -143,8 +142,8 @@ class Rule {
 
   // From the gradient of the next step's parents to that of what this step has won.
   void move_backward(const Rows& r, Index step) const {
-    if (call.accumulate) r.read(r.g, moved), r.write(moved + plane, r.g, step + 2 < call.steps);
-    r.read(r.g, moved + call.accumulate * plane), r.read(r.v, call.sums + step * plane);
+    r.read(r.g, won + step * plane), r.read(r.v, call.sums + step * plane);
+    if (call.accumulate) r.write(later, r.g, step + 2 < call.steps), r.read(r.g, later);
     r.through(call.move_norm);
     if (call.grad_c) r.write(anchored(), r.g, step + 2 < call.steps);
     for (Index d = 0; d < r.dim; ++d) r.g[d] *= float(call.rate);
@@ -155,8 +154,8 @@ class Rule {
   void start_backward(const Rows& r) const {
     if (call.detach) return clear(r.g, r.dim), r.write(call.grad_c, r.g);
     if (call.steps > 1) r.read(r.g, anchored()), r.write(call.grad_c, r.g, true);
-    if (call.steps > 1 && call.accumulate) r.read(r.g, moved + plane), r.write(call.grad_c, r.g, true);
+    if (call.steps > 1 && call.accumulate) r.read(r.g, later), r.write(call.grad_c, r.g, true);
   }
 
-  float* anchored() const { return moved + (1 + call.accumulate) * plane; }
+  float* anchored() const { return later + call.accumulate * plane; }
 };
