@@ -62,10 +62,11 @@ def rank_times(times: pd.Series, time_format: str | None) -> pd.Series:
     # Most ways fail at once, on the first few.
     tried = [way(times) if (first := way(times[:100])).notna().all() else first for way in ways]
     fitting = [each for each in tried if each.notna().all()]
-    remedy = "mend it, or give --time-format, such as '%d/%m/%Y %H:%M'"
+    remedy = "mend it, or give --time-format, such as '%d/%m/%y' for 31/12/24 or '%d/%m/%Y %H:%M'"
+    like = "like the others" if time_format is None else f"in the format {time_format!r}"
     if not fitting:
         line = max(each.isna().idxmax() for each in tried)
-        raise ValueError(f"line {line}: cannot read {times[line]!r} as a time like the others; {remedy}")
+        raise ValueError(f"line {line}: cannot read {times[line]!r} as a time {like}; {remedy}")
     # A year of two digits may stand first or last, but nothing is bought in the future.
     past = [each for each in fitting if each.dtype.kind != "M" or each.max() < TOMORROW]
     order, *others = (each.rank(method="dense") for each in past or fitting)

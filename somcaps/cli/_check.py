@@ -118,8 +118,8 @@ def check(args: argparse.Namespace) -> None:
     kernels, missing = _kernels(device)
     tolerance = _TOLERANCES["highest" if device.type == "cpu" else torch.get_float32_matmul_precision()]
     print(_versions(device, kernels, missing))
-    print(f"A training step at B, I, Di, J, D = {', '.join(map(str, TIMED))}:\n")
-    print(f"{'router':22}{'back end':11}{'error':>10}{'ms':>10}{'times stored votes':>20}")
+    print(f"Training at B, I, Di, J, D = {', '.join(map(str, TIMED))}, and its speed-up over stored votes:\n")
+    print(f"{'router':22}{'back end':11}{'error':>10}{'ms':>10}{'speed-up':>10}")
     rows: list[Row] = []
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
@@ -131,7 +131,7 @@ def check(args: argparse.Namespace) -> None:
                 rows.append(row)
                 stored = next(each.ms for each in rows if each.router == router)
                 error = "unused" if row.error is None else f"{row.error:.1e}"
-                print(f"{router:22}{backend:11}{error:>10}{row.ms:10.2f}{stored / row.ms:20.1f}", flush=True)
+                print(f"{router:22}{backend:11}{error:>10}{row.ms:10.2f}{stored / row.ms:10.1f}", flush=True)
         sound = [row for row in rows if row.error is not None and row.error <= tolerance]
         print("", *[_advice(router, sound, device) for router in ROUTERS], sep="\n")
     if wrong := [f"{row.router} on {row.backend!r}" for row in rows if row not in sound]:

@@ -80,6 +80,17 @@ class CapsuleConvTransposeNd(CapsuleConvNd):
             found.append(route_windows(window, cut, children, marks, [reach for _, reach in phase]))
         return Routed(*[self._weave(parts, taps) for parts in zip(*found, strict=True)])
 
+    def assignments(
+        self,
+        children: Tensor | Routed,
+        mask: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+        output_size: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Return each window's assignments, for the ``output_size`` that `forward` was given."""
+        return self._assignments(children, mask, weights, partial(self._taps, output_size=output_size))
+
     def output_mask(self, mask: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """Return the next layer's mask, for the ``output_size`` that `forward` was given."""
         return self._output_mask(mask, partial(self._taps, output_size=output_size))

@@ -128,6 +128,8 @@ class CapsuleConvNd(Configured):
 
     def grid_size(self, *size: int) -> tuple[int, ...]:
         """Return the grid of the output, given that of the input as one integer an axis."""
+        if len(size) != self._axes:
+            raise ValueError(f"size must be one integer for each of {AXES[self._axes]}, got {size}")
         return tuple(each.number for each in self._taps(check_sizes("size", size, self._axes)))
 
     def forward(
@@ -141,8 +143,17 @@ class CapsuleConvNd(Configured):
         self, children: Tensor | Routed, mask: Tensor | None = None, *, weights: Tensor | None = None
     ) -> Tensor:
         """Return `Router.assignments` for each window, ``(B, *output grid, votes of a window, J)``."""
+        return self._assignments(children, mask, weights, self._taps)
+
+    def _assignments(
+        self,
+        children: Tensor | Routed,
+        mask: Tensor | None,
+        weights: Tensor | None,
+        find_taps: Callable[[Sequence[int]], list[Taps]],
+    ) -> Tensor:
         children, weights = self._read(children), weights_for(self.window.routing, children, weights)
-        marks, taps = self._marks(children, mask, weights), self._taps(children.shape[1:-2])
+        marks, taps = self._marks(children, mask, weights), find_taps(children.shape[1:-2])
         found = _on_windows(self.window.assignments, self._cut, children, marks, taps)
         return _join(found, children.shape[0], taps)
 

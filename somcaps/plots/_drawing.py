@@ -1,6 +1,5 @@
 """What the plots share: their figures, colours and legends, and the checks of what they draw."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -82,10 +81,10 @@ def listed(items: Any) -> Any:
     return items.detach().cpu().tolist() if isinstance(items, Tensor) else items
 
 
-def names(given: Sequence[object] | None, count: int) -> list[str]:
+def names(given: Any, count: int) -> list[str]:
     if given is not None and (isinstance(given, str) or len(given) != count):
         raise ValueError(f"names must be a sequence of {count} names, got {given!r}")
-    if isinstance(given, dict) and given.keys() == set(range(count)):
+    if given is not None and hasattr(given, "keys") and set(given.keys()) == set(range(count)):
         given = [given[number] for number in range(count)]
     return [str(name) for name in (range(count) if given is None else listed(given))]
 

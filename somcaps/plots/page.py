@@ -39,7 +39,12 @@ class Page(NamedTuple):
 
 
 def explore(
-    som: Any, points: Any, path: str | os.PathLike[str] | None = None, *, details: Any = None
+    som: Any,
+    points: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    details: Any = None,
+    names: Any = None,
 ) -> Page:
     """Make a page on which to colour the map by any column, and click a node for its profile and its rows.
 
@@ -51,7 +56,8 @@ def explore(
         points: ``(N, D)``.
         path: The HTML file to write.
         details: More about each point, to list and to colour by: a data frame, a dict of columns, or one
-            column, such as labels or texts.
+            column, such as labels or texts. A pandas index must be that of ``points``.
+        names: A name for each cluster.
 
     Returns:
         The page, which a notebook shows. Its ``html`` is the text of the file.
@@ -63,9 +69,13 @@ def explore(
     nodes, plot = drawing.values("the map's nodes", som.nodes).numpy(), _plot(som)
     best = drawing.array(maps.best_nodes(som, points))
     hits = np.bincount(best, minlength=len(nodes))
-    extra = {name: column for name, column in _details(details, len(best)).items() if name not in som.columns}
-    names = som.columns or [f"column {at}" for at in range(nodes.shape[1])]
-    clusters = [] if som.clusters is None else [_classes("cluster", drawing.array(som.clusters).tolist())]
+    extra = {name: column for name, column in _details(details, points).items() if name not in som.columns}
+    columns, clusters = som.columns or [f"column {at}" for at in range(nodes.shape[1])], []
+    if som.clusters is not None:
+        titles = drawing.names(names, int(som.clusters.max()) + 1)
+        clusters = [{"name": "cluster", "classes": titles, "values": som.clusters.tolist()}]
+    elif names is not None:
+        raise ValueError(f"names must be None for a map without clusters, got {names!r}")
     data = {
         "plot": plot,
         "columns": som.shape[1],
@@ -76,12 +86,12 @@ def explore(
                 _numbers("hits", hits),
                 _numbers("U-matrix", drawing.array(maps.u_matrix(som)).ravel()),
             ],
-            "columns": [_numbers(name, column) for name, column in zip(names, nodes.T, strict=True)],
+            "columns": [_numbers(name, column) for name, column in zip(columns, nodes.T, strict=True)],
             "details": [_summary(name, column, best, len(nodes)) for name, column in extra.items()],
         },
     }
     script = Resources("inline", components=["bokeh"]).render_js()
-    data |= _listing(som, points, hits, list(names), extra, _MOST_BYTES - len(script) - len(_json(data)))
+    data |= _listing(som, points, hits, list(columns), extra, _MOST_BYTES - len(script) - len(_json(data)))
     template = Template((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
     page = Page(template.substitute(bokeh=script, data=_json(data)))
     if path is not None:
@@ -131,7 +141,12 @@ def _plot(som: Map) -> Any:
     return embed.json_item(figure, "map")
 
 
-def _details(details: Any, count: int) -> dict[str, np.ndarray]:
+def _index(table: Any) -> Any:
+    """Return a pandas object's index, or None."""
+    return table.index if hasattr(table, "iloc") else None
+
+
+def _details(details: Any, points: Any) -> dict[str, np.ndarray]:
     """Return each column by its name, as numbers or as objects."""
     if details is None:
         return {}
@@ -139,7 +154,7 @@ def _details(details: Any, count: int) -> dict[str, np.ndarray]:
     if names is None:
         name = getattr(details, "name", None) or "details"
         names, details = [name], {name: details}
-    found = {}
+    found, count, index = {}, len(points), _index(points)
     for name in names:
         column = drawing.listed(details[name])
         # As an array of strings, every text would take the room of the longest.
@@ -149,6 +164,11 @@ def _details(details: Any, count: int) -> dict[str, np.ndarray]:
             raise ValueError(
                 f"details must have one value for each of the {count} points, got shape {column.shape} "
                 f"in the column {name!r}"
+            )
+        if index is not None and (own := _index(details[name])) is not None and not own.equals(index):
+            raise ValueError(
+                f"details must have the index of points, got another in the column {name!r}; "
+                "align it with .loc[points.index], or match by position with .to_numpy()"
             )
     return found
 
@@ -202,11 +222,12 @@ def _listing(
     )
     data, names = som.read(points), names if len(names) <= _MOST_COLUMNS else []
     rows: list[list[Any]] = [[] for _ in hits]
+    index = range(data.count) if _index(points) is None else points.index
     for rank in nearest.T:  # a row more for every node that has one, while they fit
         numbers = rank[rank >= 0]
         values = data.read(torch.from_numpy(numbers))[:, : len(names)].cpu().numpy()
         more = [
-            [str(number), *(_text(column[number]) for column in extra.values()), *map(_text, own)]
+            [_text(index[number]), *(_text(column[number]) for column in extra.values()), *map(_text, own)]
             for number, own in zip(numbers, values, strict=True)
         ]
         room -= len(_json(more))

@@ -170,7 +170,7 @@ class EMRouting(Router):
     def _fit(self, votes: Votes) -> tuple[Routed, Tensor]:
         beta_a, beta_u = self.beta_a.to(votes.dtype), self.beta_u.to(votes.dtype)
         options = self.iterations, self.inverse_temperature, self.min_variance, self.poses, self.tempered
-        return em_routing(votes, beta_a, beta_u, Mixture(*options))  # type: ignore[arg-type]
+        return em_routing(votes, beta_a, beta_u, Mixture(*options))
 
     def extra_repr(self) -> str:
         flags = ["poses=True"] * self.poses + ["tempered=False"] * (not self.tempered)

@@ -193,10 +193,12 @@ class SOMRouting(SOMRouter):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         describe_fit(self, getattr(destination, "_metadata", {}).get(prefix[:-1], {}))
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **named: Any) -> None:
-        recall_fit(self, metadata, state.get(prefix + "parents"))
-        super()._load_from_state_dict(state, prefix, metadata, *args, **named)
-        if prefix + "parents" in state:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        recall_fit(self, local_metadata, state_dict.get(prefix + "parents"))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+        if prefix + "parents" in state_dict:
             self._start_counts()  # they described another map, or are still on the meta device
 
     def _replicate_for_data_parallel(self) -> Any:

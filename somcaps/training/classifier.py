@@ -70,7 +70,7 @@ class Classifier(nn.Module):
 
     def _read(self, images: Any, skip_unreadable: bool) -> decoding.Decoded:
         found = decoding.decode(unlabelled(images, self.image_shape[0]), self.image_shape, self.pixel_range)
-        decoding.report("images", [found], skip=skip_unreadable)
+        decoding.report("images", [found], skip=skip_unreadable, stored=self.pixel_range)
         return found
 
     def probabilities(self, images: Any) -> Tensor:

@@ -103,13 +103,16 @@ def decode(
     return found
 
 
-def report(source: str, parts: Collection[Decoded], *, skip: bool) -> None:
-    """List the unreadable images, in an error or with ``skip`` in a warning, and warn of lost contrast."""
+def report(source: str, parts: Collection[Decoded], *, skip: bool, stored: Any = None) -> None:
+    """List the unreadable images, in an error or with ``skip`` in a warning, and warn of lost contrast.
+
+    ``stored`` is a trained model's pixel range, which its user cannot change.
+    """
     failures = [line for part in parts for line in part.failures]
     count = f"{len(failures):,} image{'s' * (len(failures) != 1)}"
     if failures and not skip:
-        message = f"{source}: {count} cannot be read; mend or remove them, or pass --skip-unreadable"
-        raise DataError(message, failures)
+        remedy = "mend or remove them, or pass --skip-unreadable (in Python, skip_unreadable=True)"
+        raise DataError(f"{source}: {count} cannot be read; {remedy}", failures)
     if failures:
         warnings.warn(DataWarning(f"{source}: skipped {count} that cannot be read", failures), stacklevel=2)
     faint, total = (
@@ -117,11 +120,10 @@ def report(source: str, parts: Collection[Decoded], *, skip: bool) -> None:
         sum(len(part.names) for part in parts),
     )
     if len(faint) > total / 4:  # a few may well be blank
-        message = (
-            f"{source}: {len(faint):,} of {total:,} images lose nearly all their contrast at 8 bits; "
-            f"train with --pixel-range {np.min(faint):.8g} {np.max(faint):.8g} (colour files as arrays)"
-        )
-        warnings.warn(DataWarning(message), stacklevel=2)
+        remedy = f"train with --pixel-range {np.min(faint):.8g} {np.max(faint):.8g} (colour files as arrays)"
+        remedy = f"the model takes {stored[0]:g} for black and {stored[1]:g} for white" if stored else remedy
+        lost = f"{len(faint):,} of {total:,} images lose nearly all their contrast at 8 bits"
+        warnings.warn(DataWarning(f"{source}: {lost}; {remedy}"), stacklevel=2)
 
 
 def natural_shape(

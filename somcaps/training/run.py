@@ -207,6 +207,8 @@ def _finish(run: Run, data: Data, job: Job) -> Classifier:
         job.say(f"Stopped after epoch {len(run.history)} of {recipe.epochs}.")
     if run.kept_epoch:
         job.say(f"Kept epoch {run.kept_epoch}, which had the lowest validation loss.")
+    elif recipe.patience and run.best_epoch != len(run.history):
+        job.say(f"Kept the last epoch. With --keep-best, a run would keep epoch {run.best_epoch}.")
     run.take_best()
 
     metrics = on_leader(_scores, recipe, scored, data.classes) | {

@@ -44,7 +44,7 @@ def labelled_sample(model: Any, data: Any, labels: Any, label_column: str | None
     collection = labelled(data, labels, label_column)
     split = next(name for name in (TEST, VALIDATION, TRAIN) if name in collection.parts)
     found = decoding.decode(collection.parts[split], model.image_shape, model.pixel_range)
-    decoding.report(collection.source, [found], skip=skip)
+    decoding.report(collection.source, [found], skip=skip, stored=model.pixel_range)
     if not found.labels:
         raise DataError(f"{collection.source}: has no images to score")
     index = {name: at for at, name in enumerate(model.classes)}

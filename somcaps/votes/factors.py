@@ -102,6 +102,7 @@ class Factors(Votes):
     def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
         own = parents.dim() == 3
         if by_distance(metric):
+            parents = self._checked(parents)
             backend = self._choose("distances", formed=None if self._linear() and not self._shared else _FAR)
         else:
             operation = "similarity" if own or self._norm else "map_similarity"

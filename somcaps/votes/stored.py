@@ -34,7 +34,8 @@ class StoredVotes(Votes):
         return self._by_parent
 
     def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
-        if not by_distance(metric) and self.shape[2] > 1:
+        parents = self._checked(parents) if by_distance(metric) else parents
+        if metric == "dot" and self.shape[2] > 1:
             return (parents.unsqueeze(-2) @ self._matrices().mT)[:, :, 0].mT
         if self.shape[2] > 1:
             return (self._votes - parents.unsqueeze(-3)).square().sum(-1) / -2

@@ -156,6 +156,7 @@ def test_output_size_undoes_the_rounding_of_a_stride(grid):
     coarse = down(torch.randn(1, *grid, 2, 3))
     assert up(coarse, output_size=grid).scores.shape == (1, *grid, 2)
     assert_close(up(coarse, output_size=grid), padded(coarse))
+    assert_close(up.assignments(coarse, output_size=grid), padded.assignments(coarse))
 
 
 def test_a_vote_layer_of_your_own_takes_each_window():

@@ -13,7 +13,6 @@ from somcaps.maps import _learning, _points
 from tests.maps.accelerator import accelerator
 from tests.maps.tables import METRICS, SelfOrganizingMap, SOMClassifier, blobs
 
-
 pytestmark = pytest.mark.usefixtures("few_steps")
 
 

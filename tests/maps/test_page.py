@@ -33,6 +33,16 @@ def som(table):
     return SelfOrganizingMap((3, 3), n_clusters=3, standardize=True).fit(table)
 
 
+def test_rows_keep_their_index_and_clusters_their_names(som, table):
+    rows = table.iloc[::-1].rename(index="cell {}".format)
+    names = pytest.importorskip("pandas").Series(ODD)[::-1]
+    data = data_of(plots.explore(som, rows, details=rows.index.to_series(), names=names))
+    assert data["layers"]["map"][0]["classes"] == ODD
+    assert {row[0] == row[1] for node in data["rows"] for row in node} == {True}
+    with pytest.raises(ValueError, match="details must have the index of points"):
+        plots.explore(som, table[::-1], details=table["c"].rename("other"))
+
+
 def test_it_holds_each_nodes_profile_and_its_own_rows(som, table, tmp_path):
     kinds, sizes = [ODD[group] if n % 3 else None for n, group in enumerate(GROUPS)], X[:, 2]
     page = plots.explore(som, table, tmp_path / "map.html", details={"kind": kinds, "size": sizes})

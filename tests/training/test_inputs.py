@@ -42,7 +42,7 @@ def test_narrow_scans_get_a_warning_whose_range_keeps_them_and_is_stored(tmp_pat
     torch.testing.assert_close(seen[0], torch.tensor(scans[0, ..., 0] - 1000) / 99, atol=0.002, rtol=0)
     assert model.preprocessing["pixel_range"] == [1000, 1099]
     assert "warning" not in command("evaluate", tmp_path / "run").err
-    with pytest.warns(DataWarning, match="contrast"):
+    with pytest.warns(DataWarning, match="contrast.*1000 for black and 1099 for white"):
         model.predict(png(scans[0] - 1000, 8))
 
 

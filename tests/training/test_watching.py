@@ -76,6 +76,12 @@ def test_the_test_split_is_never_in_the_history(data, unbroken, tmp_path):
 
 
 @pytest.mark.usefixtures("scripted")
+def test_patience_alone_says_that_the_best_epoch_was_not_kept(data, tmp_path):
+    said = succeed(*flags(data, tmp_path, *WATCHED, "--epochs", 5, "--patience", 1)).out
+    assert "Kept the last epoch. With --keep-best, a run would keep epoch 2." in said
+
+
+@pytest.mark.usefixtures("scripted")
 def test_the_best_epoch_is_kept_and_patience_ends_the_run_also_when_it_is_resumed(data, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     given = (*WATCHED, "--epochs", 5, "--keep-best", "--patience", 2)

@@ -1,4 +1,4 @@
-"""What users write: a `Votes` for the released interface, and a router that iterates or measures distances."""
+"""What users write: a `Votes` for the released interface, and a router that iterates or takes distances."""
 
 from functools import partial
 
@@ -137,6 +137,7 @@ def test_a_router_of_ones_own_runs_a_whole_rule(rule, backend):
             r"parents must have shape \(4, 5\), got \(4, 6\)",
         ),
         (lambda votes: votes.similarity(torch.ones(4, 5), "cosine"), "metric must be one of .* got 'cosine'"),
+        (lambda votes: votes.similarity(torch.ones(1, 5), "euclidean"), r"parents must have shape \(4, 5\)"),
         (lambda votes: votes.total_similarity(torch.ones(4, 5), "cosine"), "metric must be one of"),
         (
             lambda votes: votes.compete(torch.ones(4, 5), (1,), "hard", False, "cosine"),
