@@ -144,7 +144,7 @@ def _table(reading: Reading, start: int, header: list[str], given: Given, time_f
         if (missing := rows["time"] == "").any():
             raise ValueError(f"line {missing.idxmax()}: the time is missing; fill it in, or remove the row")
         rows = rows.assign(time=rank_times(rows["time"], time_format)).sort_values("time", kind="stable")
-    for who, what, _ in dict.fromkeys(zip(*rows.to_numpy().T, strict=True)):
+    for who, what in rows.drop_duplicates()[list(roles)].to_numpy():
         histories.setdefault(who, []).append(what)
     return histories
 
