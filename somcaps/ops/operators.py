@@ -87,4 +87,5 @@ def iterate(
     if not torch.compiler.is_compiling():
         return ITERATE(backend, *tensors, None, vote_norm, rule)
     numbers = as_tensor([rule.rate, rule.sharpness], tensors[1])  # type: ignore[arg-type]
-    return ITERATE(backend, *tensors, numbers, vote_norm, SoftRule(*rule[:2], 1.0, 1.0, *rule[4:]))  # type: ignore[arg-type]
+    steps, norm, _, _, *rest = rule  # torch 2.7 cannot trace a slice of a named tuple
+    return ITERATE(backend, *tensors, numbers, vote_norm, SoftRule(steps, norm, 1.0, 1.0, *rest))  # type: ignore[arg-type]

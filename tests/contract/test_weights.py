@@ -121,6 +121,9 @@ def test_weights_have_their_true_gradient_at_zero_too(case, device):
     layer, (x,) = freeze(case.build(device, F64)), case.inputs(device, F64)
     weights, nudge = torch.rand(2, BATCH, CHILDREN, dtype=F64, device=device)
     weights[:, 0] = 0
+    # Where that child alone votes for a parent, the score is a length at its kink.
+    idle = [layer(x, weights=each).scores == 0 for each in (weights, nudge)]
+    nudge[(idle[0] != idle[1]).any(1), 0] = 0
     gradient = weighted_step(layer, x, weights)["gradients"][1]
     change = loss_of(layer(x, weights=weights + 1e-8 * nudge)) - loss_of(layer(x, weights=weights))
     assert_near(change.detach() / 1e-8, (gradient * nudge).sum(), 1e-4)

@@ -61,6 +61,7 @@ def constellation_results(device):
 
 @pytest.mark.parametrize("compute", [sphere_results, constellation_results])
 def test_results_are_those_of_the_cpu_and_stay_on_the_device(compute, monkeypatch):
+    torch.manual_seed(0)
     expected = compute("cpu")
     with Backend(), pytest.raises((TypeError, NotImplementedError)):
         compute(DEVICE)

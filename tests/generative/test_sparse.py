@@ -89,7 +89,7 @@ def test_the_trace_is_the_literal_energy_and_falls(top):
     assert_close(result.energy[0], literal_energy(net, x, forward, wanted, 0.5))
     assert_close(result.energy[-1], literal_energy(net, x, result.activities, wanted, 0.5))
     assert (result.energy.diff(dim=0) <= 0).all()
-    assert (result.energy[-1] < result.energy[1]).all()
+    assert result.energy[-1].sum() < result.energy[1].sum()  # a sample may settle in one step
 
 
 @pytest.mark.parametrize("labelled", [False, True])
@@ -118,7 +118,7 @@ def test_never_rises_over_a_stiff_and_discontinuous_layer(dtype):
     changes = result.energy.diff(dim=0)
     assert (changes <= 0).all()
     assert ((changes[:-1] == 0) & (changes[1:] < 0)).any()  # a dropped step, then a shorter one
-    assert (result.energy[-1] < result.energy[1]).all()
+    assert result.energy[-1].sum() < result.energy[1].sum()  # a sample may settle in one step
     assert {z.dtype for z in result.activities} == {dtype}
 
 

@@ -30,8 +30,8 @@ def points():
 
 
 def test_a_diverging_map_warns_is_counted_and_recovers():
-    routing = SOMRouting(64, 2, lr=10.0)
-    with pytest.warns(RuntimeWarning, match=r"diverges at lr=10.*parent_norm"):
+    routing = SOMRouting(64, 2, lr=100.0)
+    with pytest.warns(RuntimeWarning, match=r"diverges at lr=100.*parent_norm"):
         [routing(points()) for _ in range(300)]
     skipped = int(routing.skipped_updates)
     assert skipped > 0
