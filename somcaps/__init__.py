@@ -13,6 +13,7 @@ from somcaps.layers.decoders import ConvDecoder, DenseDecoder
 from somcaps.layers.explain import explain
 from somcaps.layers.losses import MarginLoss, ReconstructionLoss
 from somcaps.layers.primary import PrimaryCaps, PrimaryCaps1d, PrimaryCaps3d
+from somcaps.layers.quantizer import SOMQuantizer
 from somcaps.layers.residual import CapsuleNorm, ResidualCapsules
 from somcaps.layers.scale import ScoreScale
 from somcaps.layers.spread import SpreadLoss
@@ -59,6 +60,7 @@ __all__ = [
     "ResidualCapsules",
     "Routed",
     "Router",
+    "SOMQuantizer",
     "SOMRouting",
     "ScoreScale",
     "SelfAttentionRouting",

@@ -58,7 +58,9 @@ def _gaussian(gaps: Tensor, radius: Tensor) -> Tensor:
     return torch.where(exponent < _FAINTEST, (-exponent).exp(), 0.0)
 
 
-def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float, wrap: bool = False) -> Tensor:
+def spread(
+    x: Tensor, lattice: tuple[int, int], topology: str, radius: float | Tensor, wrap: bool = False
+) -> Tensor:
     """Return ``H @ x`` for ``x`` ``(..., J, size)``, where ``H[j, k] = exp(-distance(j, k)² / 2 radius²)``.
 
     H is a Gaussian along the rows times one along the columns, so the ``(J, J)`` matrix is never formed.

@@ -13,9 +13,9 @@ def _read(parents: Tensor, updates: Tensor, updating: bool) -> Tensor:
     # `updates` is read on the host only inside a backward pass.
     if _TRACKER.is_bw and (updating or bool(updates)):
         raise RuntimeError(
-            "SOMRouting ran again during the backward pass, as under torch.utils.checkpoint, but its map "
-            "moves, so the gradients would be wrong. Keep the router (or its CapsuleLayer) outside the "
-            "checkpoint and checkpoint the layers before it."
+            "SOMRouting or SOMQuantizer ran again during the backward pass, as under torch.utils.checkpoint, "
+            "but its map moves, so the gradients would be wrong. Keep it (and a router's CapsuleLayer) "
+            "outside the checkpoint and checkpoint the layers before it."
         )
     return parents.clone()
 
