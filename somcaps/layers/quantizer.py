@@ -199,6 +199,10 @@ class SOMQuantizer(Configured):
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Quantized:
         if check_vectors("features", features).shape[-1:] != (self.dim,):
             raise ValueError(f"features must have shape (..., {self.dim}), got {tuple(features.shape)}")
+        if features.device != self.codebook.device:
+            raise ValueError(
+                f"features must be on the layer's device, {self.mass.device}, got {features.device}"
+            )
         x = widen(features)
         dtype = x.dtype if autocasting(x.device) else features.dtype
         if mask is not None:

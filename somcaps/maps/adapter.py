@@ -13,6 +13,7 @@ from torch import Tensor
 
 from somcaps.functional import normalize
 from somcaps.functional.lattice import Topology
+from somcaps.layers.quantizer import SOMQuantizer
 from somcaps.maps._points import Points
 from somcaps.ops.norms import Norm
 from somcaps.routing.som import SOMRouting
@@ -106,9 +107,10 @@ def check_columns(data: Points, fitted: Sequence[str]) -> None:
 
 @singledispatch
 def as_map(som: Any) -> Map:
-    """Describe a router or an estimator."""
+    """Describe a router, a codebook or an estimator."""
     hint = "; pass layer.routing" if isinstance(getattr(som, "routing", None), SOMRouting) else ""
-    raise TypeError(f"som must be a SOMRouting or a fitted SelfOrganizingMap, got {type(som).__name__}{hint}")
+    kinds = "a SOMRouting, a SOMQuantizer or a fitted SelfOrganizingMap"
+    raise TypeError(f"som must be {kinds}, got {type(som).__name__}{hint}")
 
 
 @as_map.register
@@ -120,3 +122,8 @@ def _(som: Map) -> Map:
 def _(som: SOMRouting) -> Map:
     layout = som.lattice, som.topology, som.wrap
     return Map(som.parents.detach(), *layout, som.metric, som.vote_norm, columns=som.columns or ())
+
+
+@as_map.register
+def _(som: SOMQuantizer) -> Map:
+    return Map(som.codebook, som.lattice, som.topology, som.wrap, som.metric)

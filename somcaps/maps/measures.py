@@ -24,7 +24,7 @@ def best_nodes(som: Any, points: Any) -> Any:
     """Return the node that wins each point, ``(N,)``. Node j is in row ``j // columns``.
 
     Args:
-        som: A fitted estimator, or a router from `fit_map` or from a layer with shared votes.
+        som: A fitted estimator, a `SOMQuantizer`, or a router from `fit_map` or with shared votes.
         points: ``(N, D)``: a tensor, an array or a data frame.
     """
     search = _search(som, points)

@@ -39,6 +39,11 @@ def outputs(result):
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
+def rows(result, index):
+    """Return these samples of each output. A mean over the batch has none."""
+    return [out[index] for out in outputs(result) if out.dim() > 0]
+
+
 def loss_of(result):
     """Weigh each output differently, so that gradients do not cancel by symmetry."""
     floats = [out for out in outputs(result) if out.is_floating_point()]

@@ -15,7 +15,7 @@ def all_finite(found):
 
 
 def maps(layer):
-    return [part.parents for part in layer.modules() if "parents" in part._buffers]
+    return [x for name, x in layer.named_buffers() if name.endswith(("parents", "codebook"))]
 
 
 def has_map(case):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.autograd.functional import jacobian
 
+from somcaps import SOMQuantizer
 from somcaps.ops import dispatch
 from tests.conftest import reseed
 from tests.contract.cases import CHILD_DIM
@@ -50,7 +51,7 @@ def test_permuting_the_batch_permutes_the_outputs(case, device):
     order = torch.tensor([3, 6, 0, 5, 1, 4, 2])
     found = scored(copy.deepcopy(layer), *[x[order] for x in inputs])
     expected, buffers = scored(layer, *inputs)
-    assert_near(found, ([out[order] for out in expected], buffers))
+    assert_near(found, ([out[order] if out.dim() else out for out in expected], buffers))
 
 
 @each(lambda case: case.votes)
@@ -122,6 +123,8 @@ def test_first_and_second_derivatives_when_frozen(case, device, masked):
     def function(*tensors):
         given = dict(zip(parameters, tensors[len(inputs) :], strict=True))
         result = torch.func.functional_call(layer, given, tensors[: len(inputs)], keywords)
+        if case.cls is SOMQuantizer:  # a straight-through gradient is no derivative
+            return result.loss
         return torch.cat([out.flatten() for out in outputs(result)])
 
     tensors = (*inputs, *parameters.values())

@@ -7,7 +7,7 @@ import torch
 
 from tests.contract.cases import BATCH, CHILD_DIM, CHILDREN, DIM, PARENTS
 from tests.contract.registry import CASES
-from tests.contract.support import assert_near, assert_same, each, outputs, ragged_mask, step
+from tests.contract.support import assert_near, assert_same, each, outputs, ragged_mask, rows, step
 
 F64 = torch.float64
 
@@ -17,8 +17,8 @@ def test_in_eval_a_sample_does_not_depend_on_its_batch(case, device):
     layer, inputs = case.build(device, F64).eval(), case.inputs(device, F64)
     together = outputs(layer(*inputs))
     for index in (0, BATCH - 1):
-        alone = outputs(layer(*[x[index : index + 1] for x in inputs]))
-        assert_near(alone, [out[index : index + 1] for out in together])
+        alone = layer(*[x[index : index + 1] for x in inputs])
+        assert_near(rows(alone, slice(None)), rows(together, slice(index, index + 1)))
 
 
 def has_ranks(case):

@@ -18,6 +18,7 @@ from tests.contract.support import (
     loss_of,
     moves,
     outputs,
+    rows,
     state,
     step,
 )
@@ -100,10 +101,11 @@ def test_per_sample_gradients_by_vmap(case, device):
     def loss(parameters, *sample):
         return loss_of(torch.func.functional_call(layer, parameters, tuple(x[None] for x in sample)))
 
-    found = torch.vmap(torch.func.grad(loss), (None, *[0] * len(inputs)))(parameters, *inputs)
+    found = torch.vmap(torch.func.grad(loss, (0, 1)), (None, *[0] * len(inputs)))(parameters, *inputs)
     for index in range(3):
-        expected = gradients(loss(parameters, *[x[index] for x in inputs]), layer, ())
-        assert_near([found[name][index] for name in parameters], expected)
+        sample = leaves(x[index] for x in inputs)
+        expected = gradients(loss(parameters, *sample), layer, sample[:1])
+        assert_near([found[1][index], *[found[0][name][index] for name in parameters]], expected)
 
 
 @each()
@@ -168,7 +170,7 @@ def test_a_bad_value_shows_in_its_own_sample_and_spares_the_state(case, device, 
     inputs[0][0] = bad
     found = outputs(layer(*inputs))
     assert not found[0][0].isfinite().all()
-    assert all(out[1:].isfinite().all() for out in found)
+    assert all(out.isfinite().all() for out in rows(found, slice(1, None)))
     assert_same(layer.state_dict(), before)
     for part in layer.modules():
         assert getattr(part, "skipped_updates", 1) == 1
@@ -177,7 +179,7 @@ def test_a_bad_value_shows_in_its_own_sample_and_spares_the_state(case, device, 
 @each()
 def test_empty_batch(case, device):
     layer = case.build(device)
-    shapes = [(0, *out.shape[1:]) for out in outputs(layer(*case.inputs(device)))]
+    shapes = [out.shape and (0, *out.shape[1:]) for out in outputs(layer(*case.inputs(device)))]
     before = copy.deepcopy(layer.state_dict())
     found = step(layer, case.inputs(device, batch=0))
     assert [out.shape for out in found["outputs"]] == shapes

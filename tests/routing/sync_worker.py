@@ -19,7 +19,7 @@ from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMRouting
+from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMQuantizer, SOMRouting
 from somcaps.maps import revive_maps, start_maps
 from tests.contract.support import state
 
@@ -66,6 +66,31 @@ def train(layer, call, rows=slice(None), scale=1, lr=0.05):
 def under_ddp(options, split):
     layer = build(**OPTIONS[options])
     return train(layer, DistributedDataParallel(layer), shard(split), 2)
+
+
+def tokenizer():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(3, 3), SOMQuantizer(3, (4, 5), anneal_steps=2)).double()
+
+
+def tokenize(net, call, rows=slice(None), scale=1):
+    """Train past the schedule's end, with codes to revive, and a NaN that only one rank sees."""
+    optimiser, steps = torch.optim.SGD(net.parameters(), lr=0.01), [x for x, _ in 2 * batches()]
+    net[1].codebook[::2] = 100
+    for x in steps:
+        net[1].idle.fill_(1000)
+        optimiser.zero_grad()
+        vectors, indices, loss = call(x[rows])
+        (scale * (vectors.sin().sum() + loss * indices.numel())).backward()
+        optimiser.step()
+    x[0] = torch.nan
+    net[1](x[rows])
+    return {"scores": vectors.detach(), "weight": net[0].weight.detach(), **state(net)}
+
+
+def codebook_under_ddp(split):
+    net = tokenizer()
+    return tokenize(net, DistributedDataParallel(net), shard(split), 2)
 
 
 def unsynced_under_ddp():
@@ -204,6 +229,7 @@ SCENARIOS = {
         for split in SPLITS
     },
     **{f"{name}-{split}": partial(under_ddp, name, split) for name in OPTIONS for split in SPLITS},
+    **{f"codebook-{split}": partial(codebook_under_ddp, split) for split in SPLITS},
     **{f"two_forwards-{rule}": partial(two_forwards, rule) for rule in (None, "literal")},
     **{
         scenario.__name__: scenario

@@ -9,7 +9,17 @@ import torch
 
 from tests.conftest import ROOT
 from tests.contract.support import assert_near, assert_same, state
-from tests.routing.sync_worker import MENDED, OPTIONS, SPLITS, batches, build, start_and_revive, train
+from tests.routing.sync_worker import (
+    MENDED,
+    OPTIONS,
+    SPLITS,
+    batches,
+    build,
+    start_and_revive,
+    tokenize,
+    tokenizer,
+    train,
+)
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="needs gloo")
 
@@ -71,6 +81,14 @@ def test_starting_and_reviving_equal_one_process(ranks, options, split):
     found = ranks(f"mended-{options}-{split}")
     assert 2 in found[0]["moved"][0]
     assert_equals_one_process(found, build(sync=False, **MENDED[options]), start_and_revive)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_codebook_equals_one_process_by_default(ranks, split):
+    found = ranks(f"codebook-{split}")
+    assert found[1]["1.skipped_updates"] == 1
+    assert_equals_one_process(found, tokenizer(), tokenize)
 
 
 @pytest.mark.slow
