@@ -171,7 +171,6 @@ class CapsuleLayer(Configured):
         votes, keywords = self._cast(children, mask, weights, parent_mask, None if why else self.backend)
         return self.routing(votes, **keywords)
 
-    @torch.no_grad()
     def assignments(
         self,
         children: Tensor | Routed,
@@ -179,14 +178,17 @@ class CapsuleLayer(Configured):
         *,
         weights: Tensor | None = None,
         parent_mask: Tensor | None = None,
+        grad: bool = False,
     ) -> Tensor:
         """Return each vote's final weight for each parent, ``(B, N, J)``; see `Router.assignments`."""
         lazy = (
             self.fused and self._obstacle() is None and type(self.routing).assignments is Router.assignments
         )
         backend = "torch" if lazy else None  # no kernel keeps them
-        votes, keywords = self._cast(children, mask, weights, parent_mask, backend)
-        return self.routing.assignments(votes, **keywords)
+        with torch.set_grad_enabled(check_flag("grad", grad) and torch.is_grad_enabled()):
+            votes, keywords = self._cast(children, mask, weights, parent_mask, backend)
+            # A router written before `grad` existed does not take it.
+            return self.routing.assignments(votes, **keywords, **({"grad": True} if grad else {}))
 
     @torch.no_grad()
     def to_linear(self) -> nn.Linear:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from somcaps._checks import check_floats, check_int, check_mask, check_number, check_shape
+from somcaps._checks import check_flag, check_floats, check_int, check_mask, check_number, check_shape
 from somcaps._options import Configured, Option, optional
 from somcaps._precision import as_type, autocasting, no_autocast
 from somcaps._released import check_option as _check_option  # noqa: F401 (format 1 names it here)
@@ -129,13 +129,15 @@ class Router(Configured):
         *,
         weights: Tensor | None = None,
         parent_mask: Tensor | None = None,
+        grad: bool = False,
     ) -> Tensor:
         """Return each vote's final weight for each parent, times how often it counts, ``(B, N, J)``.
 
-        This routes again, changes no state and keeps no graph, so `forward` pays nothing for it.
+        This routes again and changes no state. With ``grad``, soft assignments pass gradients.
         """
         votes = self._weighed(votes, mask, weights, parent_mask)
-        with torch.no_grad(), no_autocast(votes.device):
+        grad = check_flag("grad", grad) and torch.is_grad_enabled()
+        with torch.set_grad_enabled(grad), no_autocast(votes.device):
             return votes.counted(self.assign(votes)).contiguous()
 
     def forward(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from somcaps._checks import check_choice, check_int, check_number
+from somcaps._checks import check_choice, check_flag, check_int, check_number
 from somcaps._options import Option
 from somcaps.functional import length, normalize
 from somcaps.functional.lattice import Topology
@@ -71,7 +71,7 @@ class PerSampleSOMRouting(SOMRouter):
     """SOM routing in which every sample moves its own copy of the map, in training and in eval alike.
 
     The capsules depend on the input and pass gradients, so they can feed a decoder or another capsule
-    layer. No sample affects another, and the shared map C, the buffer ``parents``, never moves.
+    layer. No sample affects another, and the shared map C, ``parents``, moves only if it is learnt.
 
     ``rule="batch"`` is ours: the batch form of the SOM rule, and a near relative of k-means and of dynamic
     routing. From ``c = unit(C)``, each iteration sets::
@@ -94,6 +94,7 @@ class PerSampleSOMRouting(SOMRouter):
         sharpness: The inverse temperature of the batch rule's competition; 2 by default.
         capsule_norm: "squash" or "tanh" brings the batch rule's capsules, and so its scores, below length 1.
             Left alone they have no bound, and drift through a stack that has no `CapsuleNorm`.
+        learn_start: Make C a parameter, in place of a buffer, as slot attention's starting slots can be.
         iterations: 2 by default, or 1 for the literal rule.
         winners: "softmax" by default, or "hard" for the literal rule.
         reduction: How a sample's votes add up in its outputs: "sum" by default, or "mean" for the
@@ -112,12 +113,14 @@ class PerSampleSOMRouting(SOMRouter):
     rule: str
     sharpness: float
     capsule_norm: Norm | None
+    learn_start: bool = False
     takes_weights = takes_parent_mask = True
 
     _options: ClassVar = {
         "rule": Option(check_choice, _DEFAULTS, fixed=True),
         "sharpness": Option(check_number, 0, strict=True),
         "capsule_norm": Option(check_choice, (None, "squash", "tanh")),
+        "learn_start": Option(check_flag, fixed=True),
     }
 
     def __init__(
@@ -128,6 +131,7 @@ class PerSampleSOMRouting(SOMRouter):
         rule: Literal["batch", "literal"] = "batch",
         sharpness: float = _SHARPNESS,
         capsule_norm: Literal["squash", "tanh"] | None = None,
+        learn_start: bool = False,
         lr: float = 1.0,
         iterations: int | None = None,
         thetas: Sequence[float] = (1.0,),
@@ -148,14 +152,17 @@ class PerSampleSOMRouting(SOMRouter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_parents, dim, total_weight=total_weight)
-        self._configure(rule=rule, sharpness=sharpness, capsule_norm=capsule_norm)
+        self._configure(rule=rule, sharpness=sharpness, capsule_norm=capsule_norm, learn_start=learn_start)
         for name, value in {"iterations": iterations, "winners": winners, "reduction": reduction}.items():
             setattr(self, name, _DEFAULTS[rule][name] if value is None else value)
         self._configure(lr=lr, thetas=thetas, radical=radical, use_similarity=use_similarity)
         self._configure(use_win_ratio=use_win_ratio, vote_norm=vote_norm, parent_norm=parent_norm)
         self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius, wrap=wrap)
         self._build(device, dtype)
+        if learn_start:
+            self.parents = nn.Parameter(self.parents.to(dtype or torch.get_default_dtype()))
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw a new map. For the Euclidean batch rule all nodes have length 1, so that none is favoured."""
         super().reset_parameters()
@@ -244,4 +251,5 @@ class PerSampleSOMRouting(SOMRouter):
     def extra_repr(self) -> str:
         own = f"sharpness={self.sharpness}, capsule_norm={self.capsule_norm!r}"
         own = own if self.rule == "batch" else "rule='literal'"
+        own += ", learn_start=True" * self.learn_start
         return ", ".join([super().extra_repr(), own, *self._describe(_DEFAULTS[self.rule])])

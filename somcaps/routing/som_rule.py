@@ -102,13 +102,14 @@ class SOMRouter(Router):
         # `.half()` would round the map, and then round every small update away.
         before = self.parents
         super()._apply(fn, recurse)
-        if self.parents.element_size() < 4:
+        if self.parents.element_size() < 4 and "parents" not in self._parameters:
             self.parents = before.to(self.parents.device, torch.float32)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        if self.parents.element_size() < 4:  # `assign=True` takes the stored type
+        # `assign=True` takes the stored type. A learnt map keeps it, as any weight does.
+        if self.parents.element_size() < 4 and "parents" not in self._parameters:
             self.parents = widen(self.parents)
 
     def _admit(self, name: str, value: Any) -> None:

@@ -26,6 +26,7 @@ CASES = [
     # A lattice fixes the number and the order of the parents, which the tests of `router` vary.
     *module("somcaps.SOMRouting", label="lattice", example=(240, 3), masked=True, build=lambda cls, **factory: somcaps.CapsuleLayer(somcaps.TiedVotes(3, 4, 6, num_types=2), cls(4, 6, lattice=(2, 2), topology="hexagonal", metric="euclidean"), **factory)),
     *module("somcaps.PerSampleSOMRouting", label="lattice", example=(5, 3), masked=True, build=lambda cls, **factory: somcaps.CapsuleLayer(somcaps.ReducedVotes(5, 3, 6, 4), cls(6, 4, lattice=(2, 3), radius=0.7), **factory)),
+    *module("somcaps.PerSampleSOMRouting", label="slots", example=(5, 3), masked=True, build=lambda cls, **factory: somcaps.CapsuleLayer(somcaps.TiedVotes(3, 4, 6, shared=True, **factory), cls(4, 6, metric="euclidean", learn_start=True, **factory))),
     *router("somcaps.DynamicRouting"),
     *router("somcaps.DynamicRouting", label="total", iterations=2, total_weight=8.0),
     *module("somcaps.DynamicRouting", label="logits", example=(5, 3), masked=True, build=lambda cls, **factory: somcaps.CapsuleLayer(somcaps.TiedVotes(3, 4, 6, shared=True), cls(4, 6, iterations=2, logits=torch.randn(9, 4)), **factory)),

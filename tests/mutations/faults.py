@@ -243,6 +243,7 @@ FAULTS = [
         ("a load starts the schedule again", "            self._start_counts()  #", "            self.clock.zero_()  #"),
         ("no code is revived", "_PATIENCE = 16", "_PATIENCE = 10**9"),
     ),
+    Fault("routing/per_sample.py", "routing/test_per_sample", "a learnt start gets no gradient", "self.parents.to(votes.dtype, copy=True)", "self.parents.detach().to(votes.dtype, copy=True)"),
     Fault("layers/quantizer.py", "contract/test_state", "a NaN reaches the codebook", "taken = finite & (count > 0)", "taken = count > 0", "a_bad_value"),
     Fault("layers/quantizer.py", "routing/test_sync", "each process learns alone", "if self.sync:", "if False:", "a_codebook"),
     *faults("ops/gpu/kernels/products.py", GPU,

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMRouting
+from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMRouting, TiedVotes
 from somcaps.ops import dispatch
 from tests.references.per_sample import per_sample_routing
 
@@ -134,3 +134,35 @@ def test_a_new_option_value_counts_or_is_refused_whole():
         router.radical = True
     assert not router.radical
     assert torch.equal(router(votes).scores, other(votes).scores)
+
+
+@pytest.mark.parametrize("rule", ["batch", "literal"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_learnt_start_gets_the_gradient_of_the_reference(rule, shared):
+    votes = TiedVotes(3, 4, 6, shared=shared) if shared else ReducedVotes(5, 3, 4, 6)
+    router, children = PerSampleSOMRouting(4, 6, rule=rule, learn_start=True), 3 * torch.randn(3, 5, 3)
+    assert [name for name, _ in router.named_parameters()] == list(router.state_dict()) == ["parents"]
+    found = CapsuleLayer(votes, router)(children)
+    mask = torch.ones(3, 5, dtype=torch.bool)
+    wanted = per_sample_routing(votes(children), router.parents, mask, rule=rule)
+    found, wanted = (torch.autograd.grad(each[1].sin().sum(), router.parents) for each in (found, wanted))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_assignments_pass_true_gradients_when_asked(fused, shared):
+    router = PerSampleSOMRouting(4, 6, learn_start=True)
+    layer = CapsuleLayer(TiedVotes(3, 4, 6, shared=shared), router, fused=fused).double()
+    children, mask = torch.randn(2, 5, 3, dtype=torch.double, requires_grad=True), torch.rand(2, 5) < 0.8
+    # gradcheck nudges the parameters in place.
+    tensors = (children, *layer.parameters())
+    assert torch.autograd.gradcheck(
+        lambda x, *_: layer.assignments(x, mask, grad=True), tensors, fast_mode=True
+    )
+    assert not layer.assignments(children).requires_grad
+    assert not router.assignments(layer.votes(children)).requires_grad
+    with torch.no_grad():
+        assert not layer.assignments(children, grad=True).requires_grad
+    with pytest.raises(TypeError, match="grad must be True or False, got 1"):
+        layer.assignments(children, grad=1)
