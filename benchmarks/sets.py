@@ -2,7 +2,7 @@
 
 python -m benchmarks.sets speed              # wants a quiet machine
 python -m benchmarks.sets bags --mnist DIR
-python -m benchmarks.sets report             # the tables of docs/sets.md, from benchmarks/results/
+python -m benchmarks.sets report             # the tables of docs/sets.md and sets.md, from benchmarks/results/
 """
 
 import argparse
@@ -161,7 +161,7 @@ def report() -> None:
     header = ["head", "right, bags of 5-20", "right, bags of 200-400", "classes named, bags of 200-400"]
     results = json.loads(BAGS.read_text(encoding="utf-8")).items()
     rows = [[name, *[spread(runs, key) for key in ("small", "large", "named")]] for name, runs in results]
-    replace_block(page, "bags", table(header, rows))
+    replace_block(ROOT / "benchmarks" / "sets.md", "bags", table(header, rows))
 
 
 def main() -> None:
