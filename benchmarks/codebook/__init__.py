@@ -1,0 +1,1 @@
+"""`SOMQuantizer` beside vector-quantize-pytorch, inside a small autoencoder."""
