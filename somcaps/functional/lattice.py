@@ -1,6 +1,7 @@
 """Where a map's nodes lie on their lattice, and the Gaussian neighbourhood between them."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import torch
@@ -58,25 +59,39 @@ def _gaussian(gaps: Tensor, radius: Tensor) -> Tensor:
     return torch.where(exponent < _FAINTEST, (-exponent).exp(), 0.0)
 
 
-def spread(
-    x: Tensor, lattice: tuple[int, int], topology: str, radius: float | Tensor, wrap: bool = False
-) -> Tensor:
+def spreader(
+    lattice: tuple[int, int],
+    topology: str,
+    radius: float | Tensor,
+    wrap: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Callable[[Tensor], Tensor]:
+    """Return `spread` as a function of ``x`` alone, which may serve many calls."""
+    rows, columns = lattice
+    # A sum, which a compiler follows through a schedule. At radius 0 only the node itself is left.
+    width = (torch.zeros((), dtype=dtype, device=device) + radius).clamp_min(1e-3)
+    down, across = (torch.arange(size, dtype=dtype, device=device) for size in lattice)
+    gaps, odd = across[:, None] - across, (down % 2)[:, None, None]
+    if topology == "hexagonal":  # each row reaches the places of the even rows, and then those of the odd
+        gaps = torch.cat([gaps, gaps + 0.5]) - odd / 2
+    heights = _shorter_way(down[:, None] - down, rows, wrap) * _ROW_GAP[topology]
+    along, between = _gaussian(_shorter_way(gaps, columns, wrap), width), _gaussian(heights, width)
+
+    def apply(x: Tensor) -> Tensor:
+        wide = along @ x.unflatten(-2, lattice)
+        whole = (between @ wide.flatten(-2)).unflatten(-1, wide.shape[-2:])
+        if topology == "hexagonal":
+            whole = torch.where(odd > 0, whole[..., columns:, :], whole[..., :columns, :])
+        return whole.reshape(*x.shape[:-2], rows * columns, x.shape[-1])
+
+    return apply
+
+
+def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float, wrap: bool = False) -> Tensor:
     """Return ``H @ x`` for ``x`` ``(..., J, size)``, where ``H[j, k] = exp(-distance(j, k)² / 2 radius²)``.
 
     H is a Gaussian along the rows times one along the columns, so the ``(J, J)`` matrix is never formed.
     With ``wrap``, a distance is the shorter way round.
     """
-    rows, columns = lattice
-    # A sum, which a compiler follows through a schedule. At radius 0 only the node itself is left.
-    width = (x.new_zeros(()) + radius).clamp_min(1e-3)
-    down, across = (torch.arange(size, dtype=x.dtype, device=x.device) for size in lattice)
-    gaps, odd = across[:, None] - across, (down % 2)[:, None, None]
-    if topology == "hexagonal":  # each row reaches the places of the even rows, and then those of the odd
-        gaps = torch.cat([gaps, gaps + 0.5]) - odd / 2
-    wide = _gaussian(_shorter_way(gaps, columns, wrap), width) @ x.unflatten(-2, lattice)
-    heights = _shorter_way(down[:, None] - down, rows, wrap) * _ROW_GAP[topology]
-    whole = _gaussian(heights, width) @ wide.flatten(-2)
-    whole = whole.unflatten(-1, wide.shape[-2:])
-    if topology == "hexagonal":
-        whole = torch.where(odd > 0, whole[..., columns:, :], whole[..., :columns, :])
-    return whole.reshape(*x.shape[:-2], rows * columns, x.shape[-1])
+    return spreader(lattice, topology, radius, wrap, x.dtype, x.device)(x)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from somcaps._checks import (
 from somcaps._options import Configured, Option
 from somcaps._precision import autocasting, no_autocast, wide_dtype, widen
 from somcaps._saving import allow_saving
-from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap, spread
+from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap, spreader
 from somcaps.ops.codebook import average, revive, tally
 from somcaps.ops.modes import free_to_read
 from somcaps.ops.nearest import nearest
@@ -31,6 +32,7 @@ from somcaps.routing.som_rule import check_lattice
 
 #: A code is dead once it has won none of this many features for each code.
 _PATIENCE = 16
+_kept_spreader = lru_cache(8)(spreader)
 
 
 class Quantized(NamedTuple):
@@ -230,20 +232,21 @@ class SOMQuantizer(Configured):
         """Take one step, unless the batch was empty or the result is not finite."""
         if self.sync:
             codebook, (tallies,) = add_across_ranks(codebook, [tallies])
-        wins, radius = tallies[:, 0, -1].long(), self.current_radius()
+        # Where values are free to read, the final neighbourhood is reused and needless reviving skipped.
+        wins, eager = tallies[:, 0, -1].long(), free_to_read(tallies)
         count = wins.sum()
         idle = torch.where(wins > 0, 0, self.idle + count)
         settled = self.clock >= self.anneal_steps * self._full_step
-        share = (count.to(radius.dtype) / torch.where(settled, self.num_codes, self._full_step)).clamp_max(1)
-        moved, mass = average(
-            codebook,
-            self.mass,
-            tallies,
-            lambda x: spread(x, self.lattice, self.topology, radius, self.wrap),
-            (radius.new_zeros(()) + self.decay) ** share,
+        make, radius = (
+            (_kept_spreader, self.radius) if eager and settled else (spreader, self.current_radius())
         )
-        dead = settled & (radius > 0) & (idle > _PATIENCE * self.num_codes)
-        moved = revive(moved, tallies, dead, self.lattice, self.wrap)
+        spread = make(self.lattice, self.topology, radius, self.wrap, codebook.dtype, codebook.device)
+        share = count.to(codebook.dtype) / torch.where(settled, self.num_codes, self._full_step)
+        keep = (share.new_zeros(()) + self.decay) ** share.clamp_max(1)
+        moved, mass = average(codebook, self.mass, tallies, spread, keep)
+        dead = idle > _PATIENCE * self.num_codes
+        if not eager or dead.any():
+            moved = revive(moved, tallies, dead & settled & (radius > 0), self.lattice, self.wrap)
         if self.metric == "cosine":
             moved = normalize(moved, "unit")
         finite = moved.abs().amax().isfinite()
@@ -305,10 +308,12 @@ class SOMQuantizer(Configured):
             self.codebook, self.mass = (x.to(self.codebook.device, torch.float32) for x in before)
         return self
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **named: Any) -> None:
-        super()._load_from_state_dict(state, prefix, metadata, *args, **named)
-        if prefix + "codebook" in state:
-            if metadata.get("assign_to_params_buffers"):  # which takes the stored type
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **named: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **named)
+        if prefix + "codebook" in state_dict:
+            if local_metadata.get("assign_to_params_buffers"):  # which takes the stored type
                 self._dtype = self.codebook.dtype
             self.codebook, self.mass = widen(self.codebook), widen(self.mass)
             self._start_counts()  # they described another map, or are still on the meta device

@@ -20,10 +20,11 @@ def tally(features: Tensor, indices: Tensor, errors: Tensor, present: Tensor, co
         ``(J, 2, D + 1)``: the features' sum and count, then both with each feature weighted by its error.
     """
     rows = torch.cat([features, present[:, None]], 1)
-    rows = torch.stack([rows, rows * errors[:, None]], 1)
-    zeros = rows.new_zeros(codes, *rows.shape[1:])
+    rows = torch.cat([rows, rows * errors[:, None]], 1)
+    zeros = rows.new_zeros(codes, rows.shape[1])
     # On its kind of device, each of these adds in a fixed order.
-    return zeros.index_add(0, indices, rows) if rows.is_cpu else zeros.index_put((indices,), rows, True)
+    sums = zeros.index_add(0, indices, rows) if rows.is_cpu else zeros.index_put((indices,), rows, True)
+    return sums.view(codes, 2, -1)
 
 
 def average(

@@ -155,6 +155,8 @@ def test_one_graph_serves_the_whole_schedule():
     )
     eager, compiled = copy.deepcopy(layer), torch.compile(layer, backend=counter, fullgraph=True)
     for x in torch.randn(6, 200, 3, dtype=F64):
+        for each in (layer, eager):  # a code to revive
+            each.codebook[7], each.idle[7] = 100, 1000
         assert_near(step(layer, (x,), compiled), step(eager, (x,)))
     torch.compiler.reset()
     assert counter.frame_count == 1

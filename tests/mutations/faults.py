@@ -238,7 +238,7 @@ FAULTS = [
     ),
     *faults("layers/quantizer.py", "layers/test_quantizer",
         ("masked features move a code", "present = mask.reshape(-1).to(codebook.dtype)", "pass"),
-        ("a small batch counts as a whole step", "+ self.decay) ** share", "+ self.decay)"),
+        ("a small batch counts as a whole step", "+ self.decay) ** share.clamp_max(1)", "+ self.decay)"),
         ("a large batch hurries the schedule", "count.clamp_max(self._full_step)", "count"),
         ("a load starts the schedule again", "            self._start_counts()  #", "            self.clock.zero_()  #"),
         ("no code is revived", "_PATIENCE = 16", "_PATIENCE = 10**9"),
