@@ -2,7 +2,7 @@
 
 python -m benchmarks.sets speed              # wants a quiet machine
 python -m benchmarks.sets bags --mnist DIR
-python -m benchmarks.sets report             # the tables of docs/sets.md and sets.md, from benchmarks/results/
+python -m benchmarks.sets report             # the tables of both sets.md, from benchmarks/results/
 """
 
 import argparse

@@ -7,6 +7,7 @@ python -m benchmarks.codebook report                            # the tables, fr
 
 import argparse
 import itertools
+import os
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -74,12 +75,14 @@ def speed(device: torch.device) -> dict[str, Any]:
             vectors, _, loss = layer(features)
             return torch.autograd.grad(vectors.sum() + loss, features)
 
+        for _ in range(60 if method == OURS else 5):  # past our schedule, and their k-means
+            step()
         return step
 
     ms = {}
     for codes in SIZES:
         steps = {method: stepper(method, codes) for method in KINDS}
-        ms[codes] = [interleaved_ms(steps, device, rounds=30) for _ in range(3)]
+        ms[codes] = [interleaved_ms(steps, device, rounds=15) for _ in range(3)]
     return {"machine": machine(device), "peer": version("vector-quantize-pytorch"), "ms": ms}
 
 
@@ -97,7 +100,7 @@ def main() -> None:
             if time.monotonic() - began > args.seconds:
                 raise SystemExit("out of time; run again to go on")
     elif args.part == "speed":
-        save(SPEED, speed(torch.device("cpu")))
+        save(SPEED["MALLOC_TRIM_THRESHOLD_" in os.environ], speed(torch.device("cpu")))
     else:
         report()
 

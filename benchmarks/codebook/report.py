@@ -7,7 +7,9 @@ from pathlib import Path
 from benchmarks._measure import RESULTS, ROOT, replace_block, table
 from benchmarks._runs import kept
 
-RUNS, SPEED = RESULTS / "codebook.jsonl", RESULTS / "codebook-speed.json"
+RUNS = RESULTS / "codebook.jsonl"
+#: By whether the allocator was told to keep freed memory.
+SPEED = {True: RESULTS / "codebook-speed-kept.json", False: RESULTS / "codebook-speed.json"}
 DATA, SIZES, SEEDS = {"mnist": "MNIST", "cifar10": "CIFAR-10"}, (256, 1024, 4096), (0, 1, 2)
 METHODS = ("SOMQuantizer", "VectorQuantize", "FSQ", "no lattice")
 
@@ -34,11 +36,12 @@ def report() -> None:
     replace_block(method_page, "used", by_size("used", "perplexity"))
     replace_block(method_page, "disturbed", by_size("one off", "random"))
 
-    rows = [
-        [f"{codes:,}", *[f"{statistics.median(each[m] for each in rounds):.2f}" for m in METHODS]]
-        for codes, rounds in zip(SIZES, json.loads(SPEED.read_text("utf-8"))["ms"].values(), strict=True)
-    ]
-    replace_block(page, "speed", table(["codes", *METHODS], rows))
+    for keeping, path in SPEED.items():
+        rows = [
+            [f"{int(codes):,}", *[f"{statistics.median(each[m] for each in rounds):.2f}" for m in METHODS]]
+            for codes, rounds in json.loads(path.read_text(encoding="utf-8"))["ms"].items()
+        ]
+        replace_block(page if keeping else method_page, "speed", table(["codes", *METHODS], rows))
 
     rows = []
     for method in METHODS:
