@@ -141,7 +141,7 @@ def lowest(costs: Tensor, ranks: int) -> Tensor:
 
 
 def _by_differences(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> Tensor:
-    steps = points[:, None] - nodes
+    steps = points.unsqueeze(1) - nodes  # to export a slice, torch 2.7 would bound the batch
     return lowest(_distances(steps.masked_fill(points.isnan()[:, None], 0) if gaps else steps, metric), ranks)
 
 
@@ -179,7 +179,7 @@ class _Groups:
         costs = torch.baddbmm(embedding(anchors, self.table), offsets, self.centred, alpha=-1)
         best = lowest(costs, min(ranks, self.size)) + self.firsts[..., None]
         best = best.transpose(0, 1).flatten(1).sort(1).values
-        steps = points[:, None] - embedding(best, self.nodes)
+        steps = points.unsqueeze(1) - embedding(best, self.nodes)
         return best.gather(1, lowest(_distances(steps, "euclidean"), ranks))
 
 

@@ -211,12 +211,8 @@ class PerSampleSOMRouting(SOMRouter):
             parents = literal_rule(votes, start, self.iterations, contest, self._lattice(), self._update())
             scores = self._reduce(votes.total_similarity(parents, self.metric), votes)
             return Routed(scores, parents.expand(votes.shape[0], -1, -1).clone())
-        whole = (
-            self.winners == "softmax"
-            and self._unit_theta
-            and not self.use_similarity
-            and self.lattice is None
-        )
+        softmax = self.winners == "softmax" and self._unit_theta and not self.use_similarity
+        whole = softmax and self.lattice is None
         if whole and self.reduction == "sum":
             return votes.iterate(self._soft_rule(self.capsule_norm), start)
         rule = self._soft_rule()
@@ -230,12 +226,11 @@ class PerSampleSOMRouting(SOMRouter):
 
     def assign(self, votes: Votes) -> Tensor:
         votes, contest, lattice = self._prepare(votes), self._contest(), self._lattice()
+        start = self._start(votes)
         if self.rule == "batch":
-            parents = batch_rule(votes, self._start(votes), self._soft_rule(), contest, lattice)
+            parents = batch_rule(votes, start, self._soft_rule(), contest, lattice)
             return votes.ranking(parents, *contest, self.sharpness)[0]
-        parents = literal_rule(
-            votes, self._start(votes), self.iterations - 1, contest, lattice, self._update()
-        )
+        parents = literal_rule(votes, start, self.iterations - 1, contest, lattice, self._update())
         return votes.ranking(parents, *contest)[0]
 
     def _soft_rule(self, capsule_norm: Norm | None = None) -> SoftRule:

@@ -34,7 +34,7 @@ class Lattice(NamedTuple):
         if self.shape is None:
             return won, mass
         both = won if mass is None else torch.cat([won, mass.unsqueeze(-1)], -1)
-        both = zero_absent(spread(both, self.shape, *self[1:]), present)
+        both = zero_absent(spread(both, self.shape, self.topology, self.radius, self.wrap), present)
         return (both, None) if mass is None else (both[..., :-1], both[..., -1])
 
 
