@@ -206,7 +206,7 @@ def cell(page, heading, row, column):
 
 
 def test_each_figure_of_the_readme_is_the_cell_that_its_link_names():
-    link = re.compile(r'\[([\d.]+)\]\(([^#]+)#(\S+) "([^"]+); ([^"]+)"\)')
+    link = re.compile(r'\[([\d.±]+)\]\(([^#]+)#(\S+) "([^"]+); ([^"]+)"\)')
     section = read(README).partition("## Figures")[2].partition("\n## ")[0]
     figures = "".join(re.findall(r"^\|.*?\|(.*)\|$", section, re.M))
     assert re.findall(r"\d+", link.sub("", figures)) == [] != link.findall(figures)
