@@ -77,7 +77,7 @@ class Points:
             if kind not in "biuf" and values.shape[:1] != (0,):  # a table without rows has no telling types
                 raise TypeError(f"{name} must hold real numbers, got {what}")
         if len(values.shape) != 2 or values.shape[1] == 0 or dim not in (None, values.shape[1]):
-            hint = "; flatten each point first" if len(values.shape) > 2 else ""
+            hint = "; flatten each point, or reshape to (-1, dim)" if len(values.shape) > 2 else ""
             raise ValueError(
                 f"{name} must have shape (points, {dim or 'dim'}), got {tuple(values.shape)}{hint}"
             )
