@@ -30,7 +30,7 @@ THESIS = {
     "cifar10": ("34.93", "34.56", "36.26"),
     "smallnorb": ("5.30", "5.32", "6.49"),
 }
-KEPT = ("history", "kept_epoch", "test_accuracy", "train_samples", "train_seconds", "recipe")
+KEPT = ("history", "kept_epoch", "test_accuracy", "train_samples", "recipe")
 
 Results = dict[str, dict[str, Any]]
 
@@ -69,10 +69,10 @@ def report(results: Results) -> str:
                 first, kept = (history[at]["validation_accuracy"] for at in (0, run["kept_epoch"] - 1))
                 errors = [f"{100 * (1 - share):.2f}" for share in (first, kept, run["test_accuracy"])]
                 name = f"{dataset}, `{option}`" + (f", {limit:,} images" if limit else "")
-                counts = [str(len(history)), str(run["kept_epoch"]), f"{run['train_seconds'] / 60:.1f}"]
+                counts = [str(len(history)), str(run["kept_epoch"])]
                 rows.append([name, *counts, *errors[:2], f"**{errors[2]}**", theirs])
-                machines.add("{device} with torch {torch} ({threads} threads)".format(**run["machine"]))
-    header = ["data and `--option`", "epochs", "kept", "minutes", "validation, epoch 1", "validation, kept"]
+                machines.add("{device} with torch {torch}".format(**run["machine"]))
+    header = ["data and `--option`", "epochs", "kept", "validation, epoch 1", "validation, kept"]
     text = table([*header, "test", "thesis's test, 50 epochs"], rows)
     return f"{text}\n\nMeasured on {' and on '.join(sorted(machines))}."
 
