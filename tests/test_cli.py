@@ -129,7 +129,7 @@ def test_every_router_trains_and_loads(data, out, routing, precision):
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_every_model_trains_on_every_data_set(tmp_path, out, dataset, model):
     makers = {"cifar10": cifar, "smallnorb": lambda folder: write(folder, norb_files()[0])}
-    data = makers.get(dataset, lambda folder: digits(folder, size=(28, 28)))(tmp_path / "data")
+    data = makers.get(dataset, lambda folder: digits(folder, train=40, size=(28, 28)))(tmp_path / "data")
     succeed(*flags(data, out, "--dataset", dataset, *model, "--epochs", 1, "--limit", 3))
     found = metrics(out)
     assert found["test_samples"] == (15 if dataset == "multimnist" else 3)

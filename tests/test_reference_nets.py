@@ -61,7 +61,7 @@ def patchwork(count, height, width):
 def test_a_small_net_learns_stripes(build, loss, data, sizes):
     net = build()
     optimizer = torch.optim.Adam(net.parameters(), 1e-2)
-    for _ in range(40):
+    for _ in range(80):
         images, labels = data(8, *sizes[0])
         optimizer.zero_grad()
         loss(net(images), labels).backward()

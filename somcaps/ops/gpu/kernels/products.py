@@ -124,7 +124,9 @@ def gather(
 @triton.jit
 def _pair(a, g, ds, c, index, steps, skipped, cells, rows):
     """Return where a pair starts: ``(a[t], g[t])`` for each step, then ``(ds[t - skipped], c[t])``."""
-    if index < steps:
+    if ds is None:  # decided as it compiles, unlike the next
+        couplings, parents = a + index * cells, g + index * rows
+    elif index < steps:
         couplings, parents = a + index * cells, g + index * rows
     else:
         couplings, parents = ds + (index - steps) * cells, c + (index - steps + skipped) * rows
