@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from somcaps import maps
 from somcaps.maps import _learning, _points
+from somcaps.maps._clusters import cut
+from somcaps.maps.adapter import as_map
 from tests.conftest import ROOT, shared_path
 from tests.maps.tables import METRICS, SelfOrganizingMap, SOMClassifier, blobs, frame
 from tests.references import maps as reference
@@ -202,6 +205,12 @@ def test_clusters_are_their_definition(count):
     assert_array_equal(som.node_clusters_, som.node_clusters_[nearest])
     assert_array_equal(som.labels_, som.node_clusters_[maps.best_nodes(som, table)])
     assert_array_equal(som.labels_, som.predict(table))
+
+
+def test_a_node_of_few_rows_is_no_bridge_between_clusters():
+    som = SelfOrganizingMap((1, 4), radius=0).fit(np.arange(4.0)[:, None])
+    line = replace(as_map(som), nodes=torch.tensor([[0.0], [1.0], [2.5], [4.5]], dtype=torch.float64))
+    assert cut(line, torch.tensor([1000.0, 1, 10, 10]), 2).tolist() == [0, 0, 1, 1]
 
 
 def test_too_few_rows_for_the_clusters_are_noted():

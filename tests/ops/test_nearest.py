@@ -89,6 +89,11 @@ def test_units_do_not_matter(search, dtype, power, sign):
     assert torch.equal(search(points * unit, nodes * unit, 2), search(points, nodes, 2))
 
 
+def test_a_short_last_group_adds_no_node_at_the_origin(search):
+    points, nodes = torch.randn(2 * module.GROUP, 6), 10 + torch.randn(module.GROUP + 1, 6)
+    assert_nearest(search(points, nodes), points, nodes)
+
+
 def test_one_distant_node_spoils_nothing(search):
     points, nodes = torch.randn(150, 6), torch.randn(70, 6)
     nodes[5] = 1e20
