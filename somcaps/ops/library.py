@@ -41,9 +41,12 @@ def _torchs_fork() -> int | None:
 
     Threads of our own would fight torch's, which spin between operators, and a second runtime can abort.
     """
+    if not torch.backends.openmp.is_available():
+        return None
     own = [str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{kind}") for kind in ("so", "dylib")]
     # On Linux a preloaded runtime, such as Intel's, serves torch in place of the one that it links.
-    for name in [None, *own][sys.platform != "linux" :] if torch.backends.openmp.is_available() else ():
+    names = [None, *own] if sys.platform == "linux" else own
+    for name in names:
         with suppress(OSError, AttributeError):
             return ctypes.cast(ctypes.CDLL(name, os.RTLD_NOLOAD).GOMP_parallel, ctypes.c_void_p).value
     return None
