@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# A text file that is opened with no named encoding would be misread on Windows, so that fails its test.
+PYTEST := PYTHONWARNDEFAULTENCODING=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 KERNELS := $(wildcard somcaps/ops/csrc/*)
 # Installing compiles the kernels, so a change to them installs again.
 INPUTS := pyproject.toml constraints.txt hatch_build.py somcaps/ops/toolchain.py $(KERNELS)

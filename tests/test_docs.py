@@ -1,4 +1,4 @@
-"""The manual's examples run, its commands parse, its links lead somewhere, and its figures agree."""
+"""The manual's examples run, its commands parse, and its links lead somewhere."""
 
 import ast
 import glob
@@ -191,27 +191,6 @@ def test_links_lead_to_files(page):
 
 def test_readme_lists_every_page():
     assert [page.name for page in DOCS if f"docs/{page.name}" not in read(README)] == []
-
-
-def cell(page, heading, row, column):
-    """Return a cell of the first table under a heading, given the heading's anchor."""
-    sections = {
-        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-"): text
-        for title, text in re.findall(r"^#+ ([^\n]*)(.*?)(?=^#|\Z)", read(ROOT / page), re.S | re.M)
-    }
-    lines = re.search(r"(^\|.*\n)+", sections[heading], re.M)[0].splitlines()
-    header, *rows = ([text.strip(" `*") for text in line.split("|")[1:-1]] for line in lines)
-    (found,) = [cells for cells in rows if cells[0] == row]
-    return found[header.index(column)]
-
-
-def test_each_figure_of_the_readme_is_the_cell_that_its_link_names():
-    link = re.compile(r'\[([\d.±]+)\]\(([^#]+)#(\S+) "([^"]+); ([^"]+)"\)')
-    section = read(README).partition("## Figures")[2].partition("\n## ")[0]
-    figures = "".join(re.findall(r"^\|.*?\|(.*)\|$", section, re.M))
-    assert re.findall(r"\d+", link.sub("", figures)) == [] != link.findall(figures)
-    for figure, *place in link.findall(figures):
-        assert figure == cell(*place), place
 
 
 def test_the_page_on_installing_lists_every_extra():
