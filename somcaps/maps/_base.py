@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -18,7 +19,7 @@ from torch import distributed as dist
 from somcaps._checks import check_choice, check_flag, check_int, check_number
 from somcaps._options import optional
 from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap
-from somcaps.maps import _clusters, _routers, _storage, _tables
+from somcaps.maps import _clusters, _pipelines, _routers, _storage, _tables
 from somcaps.maps._points import Points, is_pandas, is_polars
 from somcaps.maps._ranks import Ranks
 from somcaps.maps._search import Search, lengths
@@ -161,6 +162,7 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             clusters=_tensor(self.node_clusters_),
             device=self._device(),
             estimator=True,
+            arrays=isinstance(self.nodes_, np.ndarray),
             **layout,
         )
         return Fit(som, self.radius_, **state)
@@ -265,3 +267,6 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 @as_map.register
 def _(som: MapEstimator) -> Map:
     return som._recall().map
+
+
+as_map.register(Pipeline, _pipelines.describe)

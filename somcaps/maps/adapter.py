@@ -3,11 +3,12 @@
 To add a kind of map, register a function for it with `as_map`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,9 @@ class Map:
         clusters: Each node's, ``(J,)``, if the map has been cut into some.
         device: Where to work, if not where the points are.
         estimator: Whether points may have gaps, and arrays come back for arrays.
+        arrays: Whether it was fitted to an array or a frame, and not to a tensor.
+        prepare: The earlier steps of a pipeline. The nodes and ``columns`` are of what it returns.
+        original: The columns' names and the nodes, taken back through those steps as far as they allow.
     """
 
     nodes: Tensor
@@ -45,6 +49,9 @@ class Map:
     clusters: Tensor | None = None
     device: torch.device | None = None
     estimator: bool = False
+    arrays: bool = False
+    prepare: Callable[[Any], Any] | None = None
+    original: tuple[Sequence[str], np.ndarray] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -55,9 +62,14 @@ class Map:
             )
         return self.lattice
 
+    def shown(self) -> tuple[list[str], np.ndarray]:
+        """Return a name for each of the user's columns, and the nodes in those. A column may be NaN."""
+        names, values = self.original or (self.columns, self.nodes.cpu().double().numpy())
+        return [str(name) for name in names] or [f"column {at}" for at in range(values.shape[1])], values
+
     def read(self, points: Any) -> Points:
         """Return the points, if they are of the kind that the map was fitted to."""
-        data = Points(points, device=self.device)
+        data = Points(points if self.prepare is None else self.prepare(points), device=self.device)
         check_columns(data, self.columns)
         if data.dim != self.nodes.shape[1]:
             raise ValueError(
@@ -107,9 +119,9 @@ def check_columns(data: Points, fitted: Sequence[str]) -> None:
 
 @singledispatch
 def as_map(som: Any) -> Map:
-    """Describe a router, a codebook or an estimator."""
+    """Describe a router, a codebook, an estimator, or a pipeline that ends in one."""
     hint = "; pass layer.routing" if isinstance(getattr(som, "routing", None), SOMRouting) else ""
-    kinds = "a SOMRouting, a SOMQuantizer or a fitted SelfOrganizingMap"
+    kinds = "a SOMRouting, a SOMQuantizer, a fitted SelfOrganizingMap or a Pipeline that ends in one"
     raise TypeError(f"som must be {kinds}, got {type(som).__name__}{hint}")
 
 

@@ -79,7 +79,7 @@ def u_matrix(som: Any) -> Any:
     found = nodes.new_zeros(len(nodes)).index_add_(0, own, apart)
     found = (found / own.bincount(minlength=len(nodes)).clamp_min(1)).view(described.shape)
     found = found.to(described.nodes.dtype).to(described.nodes.device)
-    return found.numpy() if isinstance(getattr(som, "nodes_", None), np.ndarray) else found
+    return found.numpy() if described.arrays else found
 
 
 def hit_map(som: Any, points: Any) -> Any:

@@ -25,7 +25,7 @@ _MOST_PLANES = 64
 def u_matrix(som: Any, *, ax: "Axes | None" = None) -> "Figure":
     """Shade each node by its mean distance from its neighbours. Dark ridges part light clusters."""
     som = as_map(som)
-    distances = drawing.values("the map's nodes", maps.u_matrix(som)).flatten().numpy()
+    distances = drawing.values("the map's nodes", torch.as_tensor(maps.u_matrix(som))).flatten().numpy()
     figure, axes, cells = _cells.draw(som, ax, 0.2, 0.9, "U-matrix")
     cells.set(array=distances, cmap="bone_r", edgecolor="0.75")
     axes.figure.colorbar(cells, ax=axes, label="distance")
@@ -80,8 +80,8 @@ def component_planes(
         ax: Where to draw: one `Axes` for each column that is drawn.
     """
     som = as_map(som)
-    nodes, (width, height) = drawing.values("the map's nodes", som.nodes).numpy(), _cells.inches(som, 0, 2, 2)
-    usual: Sequence[object] = som.columns or [f"column {at}" for at in range(nodes.shape[1])]
+    drawing.values("the map's nodes", som.seen_nodes())
+    (usual, nodes), (width, height) = som.shown(), _cells.inches(som, 0, 2, 2)
     titles = drawing.names(usual if names is None else names, nodes.shape[1])
     if columns is None and len(titles) > _MOST_PLANES:
         raise ValueError(f"columns must pick some of the {len(titles)} columns, got None")
