@@ -1,10 +1,14 @@
 import errno
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 
-from somcaps._files import clear_leftovers, write_atomically
+from somcaps._files import write_atomically
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs modes, links and signals")
 
 
 @pytest.mark.parametrize("name", ["mon modèle.pt", "x" * 255], ids=["accents", "longest"])
@@ -15,7 +19,7 @@ def test_it_creates_and_replaces(tmp_path, name):
         assert (tmp_path / name).exists()
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs a umask")
+@posix
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
 def test_permissions_follow_the_umask(tmp_path, umask, mode):
     before = os.umask(umask)
@@ -64,13 +68,42 @@ def test_a_write_in_the_middle_of_another_does_not_mix_with_it(tmp_path, monkeyp
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"outer"]
 
 
-@pytest.mark.parametrize(("locked", "removed"), [(False, {"old"}), (True, {"old", "new", "released"})])
-def test_only_our_own_abandoned_files_are_cleared(tmp_path, locked, removed):
-    names = {"old": f".somcaps-{'a' * 32}.tmp", "new": f".somcaps-{'b' * 32}.tmp"}
-    names |= {"released": f".{'c' * 32}.tmp", "theirs": ".notes.tmp"}
-    for kind, name in names.items():
-        (tmp_path / name).touch()
-        if kind != "new":
-            os.utime(tmp_path / name, (0, 0))
-    clear_leftovers(tmp_path, locked=locked)
-    assert {kind for kind, name in names.items() if not (tmp_path / name).exists()} == removed
+@posix
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_an_old_file_keeps_its_mode_and_is_private_meanwhile(tmp_path, monkeypatch, mode):
+    path, seen = tmp_path / "file", []
+    path.touch()
+    path.chmod(mode)
+    monkeypatch.setattr(os, "fsync", lambda file: seen.append(os.fstat(file).st_mode & 0o077))
+    write_atomically(path, b"new")
+    assert (stat.S_IMODE(path.stat().st_mode), seen) == (mode, [0])
+
+
+@posix
+def test_a_link_is_written_through_even_before_its_file_exists(tmp_path):
+    (tmp_path / "versions").mkdir()
+    (tmp_path / "latest").symlink_to("versions/1")
+    for data in (b"first", b"second"):
+        write_atomically(tmp_path / "latest", data)
+        assert [path.read_bytes() for path in (tmp_path / "versions").iterdir()] == [data]
+    assert (tmp_path / "latest").is_symlink()
+
+
+@posix
+def test_a_pipe_is_written_to_and_stays(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_atomically(tmp_path / "pipe", b"data")
+        assert reader.read() == b"data"
+
+
+@posix
+def test_the_next_write_clears_what_a_killed_one_left_and_nothing_else(tmp_path):
+    code = "import os, pathlib, runpy, sys; os.fsync = lambda _: os.kill(os.getpid(), 9); "
+    code += "runpy.run_path(sys.argv[1])['write_atomically'](pathlib.Path('other'), b'lost')"
+    source = write_atomically.__code__.co_filename
+    assert subprocess.run([sys.executable, "-c", code, source], cwd=tmp_path).returncode == -9
+    assert b"lost" in [path.read_bytes() for path in tmp_path.iterdir()]
+    (tmp_path / ".notes.tmp").touch()
+    write_atomically(tmp_path / "file", b"data")
+    assert sorted(os.listdir(tmp_path)) == [".notes.tmp", "file"]

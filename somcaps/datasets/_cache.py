@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from somcaps._files import clear_leftovers, write_atomically
+from somcaps._files import write_atomically
 from somcaps.datasets._catalogue import Entry
 from somcaps.datasets._download import Unavailable, download, mirrors_for
 from somcaps.datasets._idx import checksum, read_idx
@@ -43,7 +43,6 @@ def read_cached(entry: Entry) -> Dataset:
 
 
 def _repair(folder: Path, entry: Entry) -> None:
-    clear_leftovers(folder)
     wanted, damage = {}, []
     for name, axes, published in zip(entry.files, AXES, entry.checksums, strict=True):
         path = find_file(folder, name)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from somcaps._files import clear_leftovers, write_atomically
+from somcaps._files import write_atomically
 from somcaps.training.error import TrainingError
 from somcaps.training.processes import is_leader, on_leader
 
@@ -47,7 +47,6 @@ def write_result(path: Path, suffix: str, make: Callable[[], bytes]) -> None:
     if path.suffix.lower() != suffix:
         raise TrainingError(f"{path}: the name of the file must end in {suffix}")
     write(path, make())
-    clear_leftovers(path.parent)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -77,7 +76,6 @@ def _take(folder: Path, stack: ExitStack) -> None:
     except OSError as error:
         raise _cannot_write(folder / CHECKPOINT, error) from error
     stack.callback(_release, lock)
-    clear_leftovers(folder, locked=True)
 
 
 @contextmanager
