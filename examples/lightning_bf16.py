@@ -20,7 +20,7 @@ class Digits(lightning.LightningModule):
         self.head = CapsuleLayer(
             ReducedVotes(primary.num_children(12, 12), 8, 10, 16),
             # `sync` keeps one map across the processes of strategy="ddp", and does nothing in one process.
-            SOMRouting(10, 16, parent_norm="unit", reduction="sum", sync=True),
+            SOMRouting(10, 16),
         )
 
     def forward(self, images: Tensor) -> Tensor:

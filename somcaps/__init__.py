@@ -1,9 +1,9 @@
 """Capsule layers for PyTorch, built around self-organising-map routing."""
 
-from somcaps import functional
+from somcaps import _released, functional  # noqa: F401 (it registers what old files need)
 from somcaps.functional import squash
 from somcaps.layers.capsule import CapsuleLayer
-from somcaps.layers.conv import CapsuleConv1d, CapsuleConv2d, CapsuleConv3d, ConvCapsuleLayer
+from somcaps.layers.conv import CapsuleConv1d, CapsuleConv2d, CapsuleConv3d
 from somcaps.layers.conv_transpose import (
     CapsuleConvTranspose1d,
     CapsuleConvTranspose2d,
@@ -43,7 +43,6 @@ __all__ = [
     "CapsuleConvTranspose3d",
     "CapsuleLayer",
     "CapsuleNorm",
-    "ConvCapsuleLayer",
     "ConvDecoder",
     "DenseDecoder",
     "DynamicRouting",

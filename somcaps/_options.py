@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
+
+from somcaps._saving import upgrade_module
 
 
 class Option:
@@ -28,7 +31,18 @@ class Configured(nn.Module):
 
     _known: dict[str, Option] = {}  # noqa: RUF012 (those of all base classes too)
 
+    def __init__(self) -> None:
+        super().__init__()
+        if torch.empty(0).is_meta:
+            self._built_on_meta = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        upgrade_module(self)
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_is_hf_initialized" and self.__dict__.pop("_built_on_meta", False):
+            self._finish_loading()
         option = self._known.get(name)
         if isinstance(option, Option):
             value = option.check(name, value, *option.limits, **option.keywords)
@@ -39,6 +53,20 @@ class Configured(nn.Module):
                 )
             self._admit(name, value)
         super().__setattr__(name, value)
+
+    def _finish_loading(self) -> None:
+        """Finish transformers' ``from_pretrained``: draw what it did not load, and check the rest.
+
+        It builds on the meta device, sets a flag on each tensor that it loads, and then on each module.
+        """
+        own = [*self.parameters(recurse=False), *self.buffers(recurse=False)]
+        if any(x.is_meta for x in own):
+            self._built_on_meta = True
+        elif any(not hasattr(x, "_is_hf_initialized") and x._version == 0 for x in own):
+            tensors = [*self.named_parameters(), *self.named_buffers()]
+            loaded = {name: x.clone() for name, x in tensors if hasattr(x, "_is_hf_initialized")}
+            self.reset_parameters()  # type: ignore[operator]
+            self.load_state_dict(loaded, strict=False)
 
     def _admit(self, name: str, value: Any) -> None:
         """Refuse a checked value that does not go with the other options, or pass it on to a part."""

@@ -1,72 +1,104 @@
-"""What earlier releases left with users: pickled routers, and their own subclasses of `Votes`."""
+"""What the files of earlier releases need in order to open. Importing it hands that to the loaders."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from somcaps.ops.norms import Norm
-from somcaps.ops.winners import Metric
-from somcaps.votes.base import Votes, detached, zero_absent
+from somcaps._saving import upgrade_module, upgrade_state
+from somcaps._state import MapModule
+from somcaps.layers import conv
+from somcaps.routed import Routed, capsules_of
+from somcaps.routing import base, som_rule
+from somcaps.routing.som import SOMRouting
+
+
+@upgrade_module.register
+def _unpickle_router(router: base.Router) -> None:
+    vars(router).pop("_checks", None)  # format 1
+
+
+@upgrade_module.register
+def _unpickle_map(module: MapModule) -> None:
+    if "settings" not in module._buffers:  # formats 1 to 3
+        module.register_buffer("settings", module.encode_settings())
+
+
+@upgrade_module.register
+def _unpickle_som_router(router: som_rule.SOMRouter) -> None:
+    state = vars(router)
+    if "_rule" in state:  # format 1
+        state.update(vars(state.pop("_rule")))
+    for old, new in ("_form", "rule"), ("_columns", "columns"):  # formats 1 and 2
+        if old in state:
+            state[new] = state.pop(old)
+    if isinstance(router, SOMRouting):  # formats 1 to 3
+        state.setdefault("capsules", "map")
+    router.thetas = router.thetas
+    _unpickle_router(router)
+    _unpickle_map(router)
+
+
+@upgrade_state.register
+def _add_settings(module: MapModule, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    """Formats 1 to 3 had no ``settings``. Only a fitted map told its layout, in the metadata."""
+    nodes = state.get(prefix + "parents", state.get(prefix + "codebook"))
+    if prefix + "settings" in state or not isinstance(nodes, Tensor):
+        return
+    known = dict(metadata.get("fit", {}))
+    if "columns" in known:
+        metadata["columns"] = known.pop("columns")
+    if isinstance(module, SOMRouting):
+        # Nodes of length 1 tell of the two options that the manual gave together, if the router has neither.
+        unit = not nodes.is_meta and bool(((nodes.float().norm(dim=-1) - 1).abs() < 1e-4).all())
+        advised = unit and module.metric == "dot" and {"parent_norm", "reduction"} <= set(module.automatic)
+        known |= {"parent_norm": "unit", "reduction": "sum"} if advised else som_rule.THESIS
+        known["capsules"] = "map"
+    state[prefix + "settings"] = module.encode_settings(**known)
+
+
+def keep_thesis_net_scores(router: SOMRouting, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    """Have `thesis_net`'s router follow a state dict. In formats 1 to 3 it had a norm, and summed."""
+    if prefix + "parents" in state:
+        router.parent_norm = router.reduction = "auto"  # type: ignore[assignment]
+        state.setdefault(prefix + "settings", router.encode_settings(parent_norm="unit", reduction="sum"))
 
 
 class SOMRule:
     """Where a SOM router of format 1 has its options."""
 
 
-def check_option(check: Callable[..., Any], name: str, limits: tuple, keywords: dict, value: Any) -> Any:
+def _check_option(check: Callable[..., Any], name: str, limits: tuple, keywords: dict, value: Any) -> Any:
     """Format 1 kept one of these with each router, for each of its options."""
     return check(name, value, *limits, **keywords)
 
 
-def upgrade(state: dict[str, Any]) -> list[tuple[Any, ...]]:
-    """Move what a pickled router holds to its place. Return the arguments of each `check_option`."""
-    if isinstance(state.get("_rule"), SOMRule):  # format 1
-        state.update(vars(state.pop("_rule")))
-    for old, new in ("_form", "rule"), ("_columns", "columns"):  # of formats 1 and 2
-        if old in state and ("parents" in state["_buffers"] or "parametrizations" in state["_modules"]):
-            state[new] = state.pop(old)
-    return [each.args for each in state.pop("_checks", {}).values()]
+class ConvCapsuleLayer(conv.CapsuleConv2d):
+    """The convolution of formats 1 to 3 that takes and gives flat lists of capsules, for its pickles."""
 
+    in_grid: tuple[int, int]
+    dilation = (1, 1)
 
-class Forwarded(Votes):
-    """Adds weights, absent parents and distances to a user's own subclass, which need know of none."""
+    def _grid(self, x: Any, flat: int) -> Any:
+        return x if x is None or x.dim() != flat else x.unflatten(1, (*self.in_grid, self.num_types))
 
-    def __init__(self, votes: Votes, weights: Tensor | None, parent_mask: Tensor | None) -> None:
-        self._votes, self.shape, self.mask = votes, votes.shape, votes.mask
-        self.dtype, self.device = votes.dtype, votes.device
-        self.backend, self.source_dtype = votes.backend, votes.source_dtype
-        self.weights, self.parent_mask = weights, parent_mask
+    def forward(self, children: Any, mask: Tensor | None = None, *, weights: Tensor | None = None) -> Routed:
+        found = super().forward(self._on_grid(children), self._grid(mask, 2), weights=self._grid(weights, 2))
+        return Routed(found.scores.flatten(1), found.capsules.flatten(1, -2))
 
-    def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
-        if metric == "dot":
-            return self._votes.similarity(parents)
-        return (self.tensor() - parents.unsqueeze(-3)).square().sum(-1) / -2
-
-    def _weighted_sum(self, weights: Tensor) -> Tensor:
-        return self._votes.weighted_sum(weights)
-
-    def sum(self) -> Tensor:
-        if self.weights is None:
-            return zero_absent(self._votes.sum(), self.parent_mask)
-        return zero_absent(
-            self._weighted_sum(self.weights.unsqueeze(-1).expand(self.shape[:3])), self.parent_mask
+    def assignments(self, children: Any, mask: Any = None, *, weights: Tensor | None = None) -> Tensor:
+        return super().assignments(
+            self._on_grid(children), self._grid(mask, 2), weights=self._grid(weights, 2)
         )
 
-    def normalized(self, norm: Norm) -> Votes:
-        return Forwarded(self._votes.normalized(norm), self.weights, self.parent_mask)
+    def output_mask(self, mask: Tensor) -> Tensor:
+        return super().output_mask(self._grid(mask, 2)).flatten(1)
 
-    def detach(self) -> Votes:
-        return Forwarded(self._votes.detach(), detached(self.weights), self.parent_mask)
-
-    def weighted(self, weights: Tensor | None, parent_mask: Tensor | None) -> Votes:
-        return Forwarded(self._votes, weights, parent_mask)
-
-    def tensor(self) -> Tensor:
-        return self._votes.tensor()
+    def _on_grid(self, x: Tensor | Routed) -> Tensor | Routed:
+        grid = self._grid(capsules_of(x), 3)
+        return Routed(self._grid(x.scores, 2), grid) if isinstance(x, Routed) else grid
 
 
-def complete(votes: Votes) -> Votes:
-    """Return the votes in a class that answers every question with every argument."""
-    ours = type(votes).__module__.startswith("somcaps.")
-    return votes if ours else Forwarded(votes, None, None)
+# A pickle finds each of these by the module that it was in.
+for _module, _old in (som_rule, SOMRule), (base, _check_option), (conv, ConvCapsuleLayer):
+    setattr(_module, _old.__name__, _old)

@@ -1,11 +1,11 @@
-"""What lets results and fitted maps pass through `torch.save`, `torch.load` and `torch.export.save`."""
+"""What lets results and modules pass through `torch.save`, `torch.load` and `torch.export.save`."""
 
+from functools import singledispatch
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils import _pytree
-
-_LAYOUT = ("lattice", "topology", "wrap")
 
 
 def allow_saving(kind: type) -> None:
@@ -14,23 +14,11 @@ def allow_saving(kind: type) -> None:
     torch.serialization.add_safe_globals([kind])
 
 
-def describe_fit(router: Any, metadata: dict[str, Any]) -> None:
-    """Write what gives a fitted map's nodes their meaning to its state dict's metadata, not to new keys."""
-    if router.columns is not None:
-        metadata["fit"] = {name: getattr(router, name) for name in ("columns", "metric", *_LAYOUT)}
+@singledispatch
+def upgrade_module(module: nn.Module) -> None:
+    """Give an unpickled module what its release lacked. `somcaps._released` says what that is."""
 
 
-def recall_fit(router: Any, metadata: dict[str, Any], parents: Any) -> None:
-    """Take over a fitted map's columns, or refuse a router that would read its nodes differently."""
-    fit = metadata.get("fit")
-    if fit is None or getattr(parents, "shape", None) != router.parents.shape:  # torch names a wrong shape
-        return
-    names = ("metric",) if router.lattice is None else ("metric", *_LAYOUT)
-    if differing := [name for name in names if getattr(router, name) != fit[name]]:
-        wanted = ", ".join(f"{name}={fit[name]!r}" for name in differing)
-        got = ", ".join(f"{name}={getattr(router, name)!r}" for name in differing)
-        raise RuntimeError(
-            f"this state dict holds a map that was fitted with {wanted}, and the router has {got}; build it "
-            "with those options, or take the nodes alone with router.parents.copy_(state['parents'])"
-        )
-    router.columns = list(fit["columns"])
+@singledispatch
+def upgrade_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    """Add to a state dict what its release lacked for this module, likewise."""

@@ -1,9 +1,7 @@
 """What a router returns, and how the next layer reads it."""
 
-import warnings
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from somcaps._saving import allow_saving
@@ -30,20 +28,12 @@ class MapRouted(Routed):
 allow_saving(Routed)
 allow_saving(MapRouted)
 
-_SHARED_MAP = (
-    "SOMRouting's capsules are its shared map: the same for every sample and without gradient, so nothing "
-    "can be built on them. Use PerSampleSOMRouting in hidden layers and before decoders."
-)
-
 
 def capsules_of(x: Tensor | Routed) -> Tensor:
     """Return the capsules in ``x`` for a further layer, refusing those of a shared map."""
     if isinstance(x, MapRouted):
-        raise ValueError(_SHARED_MAP)
-    if isinstance(x, Routed):
-        return x.capsules
-    # Taken out of its tuple, the map can only be told by its strides, and a user may expand on purpose.
-    eager = isinstance(x, Tensor) and not torch.compiler.is_compiling()
-    if eager and x.dim() == 3 and x.stride(0) == 0 and x.shape[0] > 1 and not x.requires_grad:
-        warnings.warn(f"The capsules are one tensor expanded over the batch. {_SHARED_MAP}", stacklevel=3)
-    return x
+        raise ValueError(
+            "this SOMRouting's capsules are its map, the same for every sample, so nothing can be built on "
+            "them; give it capsules='pose', or use PerSampleSOMRouting if its metric is 'euclidean'"
+        )
+    return x.capsules if isinstance(x, Routed) else x

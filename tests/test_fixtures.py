@@ -35,7 +35,7 @@ def layers():
         "em": routed(sc.EMRouting(4, 5)),
         "attention": routed(sc.SelfAttentionRouting(4, 5, num_votes=8)),
         "vmf": routed(sc.VMFRouting(4, 5)),
-        "conv": sc.ConvCapsuleLayer((2, 2), 2, 3, sc.DynamicRouting(2, 4), (1, 2)),
+        "conv": sc.CapsuleConv2d(2, 3, sc.DynamicRouting(2, 4), (1, 2)),
         "dense_decoder": sc.DenseDecoder(8, 3, (1, 4, 4), hidden=(6,)),
         "conv_decoder": sc.ConvDecoder(8, 3, (1, 4, 4), hidden=(3, 2)),
     }
@@ -47,9 +47,16 @@ def layers():
     return nn.ModuleDict({"heads": nn.ModuleDict(heads), **others}).eval()
 
 
+def on_flat_grid(layer, grid):
+    """Run the `CapsuleConv2d` that takes a `ConvCapsuleLayer`'s state dict, or that layer out of a pickle."""
+    scores, capsules = layer(grid)
+    return scores.flatten(1), capsules.flatten(1, -2)
+
+
 def outputs(model, images):
     children = model["primary"](images)
-    found = {name: head(children) for name, head in model["heads"].items()}
+    found = {name: head(children) for name, head in model["heads"].items() if name != "conv"}
+    found["conv"] = on_flat_grid(model["heads"]["conv"], children.unflatten(1, (2, 2, 2)))
     parents = found["dynamic"].capsules
     found |= {
         "mixture": model["mixture"](children, parents),

@@ -17,6 +17,7 @@ from somcaps.training import load_model
 from tests.conftest import ROOT
 from tests.contract.support import assert_near
 from tests.datasets.pictures import colours
+from tests.test_fixtures import on_flat_grid
 from tests.training.support import digits, metrics, read, succeed, unpickled
 
 FOLDER = ROOT / "tests" / "fixtures" / "format-2"
@@ -47,7 +48,7 @@ def layers():
     }
     grids = {
         "conv": sc.CapsuleConv2d(2, 4, sc.DynamicRouting(3, 5), 2, padding=1, votes="tied"),
-        "flat": sc.ConvCapsuleLayer((2, 2), 2, 4, sc.SumRouting(2, 4), (1, 2)),
+        "flat": sc.CapsuleConv2d(2, 4, sc.SumRouting(2, 4), (1, 2)),
         "transposed": sc.CapsuleConvTranspose2d(2, 4, sc.PerSampleSOMRouting(3, 5), 3, 2, 1, (1, 0)),
         "residual": sc.ResidualCapsules(sc.CapsuleConv2d(2, 4, sc.KMeansRouting(2, 4), 1)),
     }
@@ -60,9 +61,10 @@ def training_step(model, grid):
     for kind, x in (("sets", grid.flatten(1, 3)), ("grids", grid)):
         for name, layer in model[kind].items():
             children = x.clone().requires_grad_()
-            scores, capsules = layer(children)
+            scores, capsules = on_flat_grid(layer, children) if name == "flat" else layer(children)
             found[name] = [scores, capsules, *torch.autograd.grad(scores.square().sum(), children)]
-    return {"outputs": found, "state": dict(model.state_dict())}
+    state = {name: x for name, x in model.state_dict().items() if not name.endswith(".settings")}
+    return {"outputs": found, "state": state}
 
 
 def data_of(run, folder):
@@ -87,7 +89,7 @@ def test_a_state_dict_trains_as_it_did(stored):
 
 def test_pickled_layers_train_as_they_did_and_check_their_options(modules, stored):
     assert_near(training_step(modules["layers"], stored["grid"]), stored["step"], 1e-4)
-    assert repr(modules["layers"]) == repr(layers())
+    assert modules["layers"]["sets"]["som"].routing.thetas == (1, 0.2)
     with pytest.raises(ValueError, match="sharpness must be above 0"):
         modules["layers"]["sets"]["per_sample"].routing.sharpness = 0
 

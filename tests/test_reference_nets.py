@@ -81,7 +81,7 @@ def test_the_segmenter_scores_every_pixel_of_any_size(shape):
     [
         (lambda: sabour_capsnet((1, 16, 28)), r"at least 17 high and wide for this net, got \(1, 16, 28\)"),
         (lambda: sabour_capsnet((28, 28)), r"image_shape must be \(channels, height, width\)"),
-        (lambda: residual_capsnet(routing="som"), "routing must be one of 'per-sample-som'.*got 'som'"),
+        (lambda: residual_capsnet(routing="soms"), "routing must be one of 'som'.*got 'soms'"),
         (lambda: residual_capsnet(depth=-1), "depth must be at least 0"),
         (lambda: matrix_capsnet(widths=(8, 8)), "widths must be four integers"),
         (

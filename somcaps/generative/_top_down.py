@@ -1,10 +1,12 @@
 """Matrices with which parents predict their children."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_floats, check_int
-from somcaps._options import Configured
+from somcaps._options import Configured, Option
 from somcaps._precision import autocasting
 from somcaps.routed import Routed, capsules_of
 
@@ -20,6 +22,15 @@ class TopDown(Configured):
     The weight has the layout of `ReducedVotes.weight`, so one can be tied to the other.
     """
 
+    num_children: int
+    child_dim: int
+    num_parents: int
+    dim: int
+
+    _options: ClassVar = {
+        name: Option(check_int, fixed=True) for name in ("num_children", "child_dim", "num_parents", "dim")
+    }
+
     def __init__(
         self,
         num_children: int,
@@ -30,10 +41,7 @@ class TopDown(Configured):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.num_children = check_int("num_children", num_children)
-        self.child_dim = check_int("child_dim", child_dim)
-        self.num_parents = check_int("num_parents", num_parents)
-        self.dim = check_int("dim", dim)
+        self._configure(num_children=num_children, child_dim=child_dim, num_parents=num_parents, dim=dim)
         shape = (num_parents, dim, num_children, child_dim)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from somcaps._checks import check_int
 
@@ -77,20 +76,3 @@ def cut(x: Tensor, taps: Sequence[Taps]) -> Tensor:
         parts = [x[(*lead, slice(start, start + (number - 1) * step + 1, step))] for start in starts]
         x = torch.stack(parts, 1 + axes + axis)
     return x.flatten(1 + axes, -2).flatten(0, axes)
-
-
-# A flat tensor of capsules does not show its grid, so those that our layers return are listed here.
-_flattened = WeakTensorKeyDictionary()
-
-
-def flatten(grid: Tensor) -> Tensor:
-    """Return a grid's capsules as ``(B, I, dim)``, by position and then type."""
-    flat = grid.flatten(1, -2)
-    if not torch.compiler.is_compiling():
-        _flattened[flat] = tuple(grid.shape[1:-1])
-    return flat
-
-
-def former_shape(flat: Tensor) -> tuple[int, ...] | None:
-    """Return ``(*grid, types)`` if this very tensor came from `flatten`, in eager code."""
-    return None if torch.compiler.is_compiling() else _flattened.get(flat)

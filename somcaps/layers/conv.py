@@ -1,19 +1,10 @@
 """Routing over local windows of a grid of capsules."""
 
-import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
-from torch import Tensor
+import torch  # noqa: F401 (the examples use it)
 
-from somcaps._checks import check_floats, check_shape
-from somcaps._options import Option
-from somcaps.layers import _grids
-from somcaps.layers._grids import Pair, check_sizes
 from somcaps.layers.windows import CapsuleConvNd, geometry
-from somcaps.ops.dispatch import Backend
-from somcaps.routed import Routed, capsules_of
-from somcaps.routing.base import Router
 
 
 class CapsuleConv1d(CapsuleConvNd):
@@ -43,7 +34,7 @@ class CapsuleConv2d(CapsuleConvNd):
     Args:
         num_types: Children at each position.
         child_dim: Their size.
-        routing: Any `Router` but `SOMRouting`. Its J parents are the types of the output.
+        routing: Any `Router`. Its J parents are the types of the output.
         kernel_size: As in `torch.nn.Conv2d`.
         stride: Likewise.
         padding: Likewise, as numbers. Padded children are absent.
@@ -95,94 +86,3 @@ class CapsuleConv3d(CapsuleConvNd):
 
     _axes = 3
     _options: ClassVar = geometry(3)
-
-
-class ConvCapsuleLayer(CapsuleConv2d):
-    """`CapsuleConv2d` for one size of grid, on flat lists of capsules.
-
-    It refuses another grid where it can tell: when given a grid, and in eager code when given the very
-    output of a `PrimaryCaps` or `ConvCapsuleLayer`. Of any other flat input it can only check the length.
-
-    Args:
-        in_grid: The rows and columns of the input: `PrimaryCaps.grid_size`, or the last layer's ``out_grid``.
-
-    The other arguments are `CapsuleConv2d`'s, without ``dilation``, ``votes`` and ``gain``.
-
-    Attributes:
-        out_grid: The rows and columns of the output.
-        num_outputs: The number of output capsules, which is the next layer's ``num_children``.
-
-    Shape:
-        - children: ``(B, rows * columns * num_types, child_dim)`` ordered by row, column, then type, as
-          `PrimaryCaps` gives them; ``(B, rows, columns, num_types, child_dim)``; or the `Routed` of either.
-        - mask: ``(B, rows * columns * num_types)``, True where a child is present; or a grid's mask.
-        - weights: Shaped like the mask.
-        - output: `Routed` scores ``(B, num_outputs)`` and capsules ``(B, num_outputs, D)``, ordered alike.
-
-    Examples:
-        >>> from somcaps import DynamicRouting
-        >>> layer = ConvCapsuleLayer((6, 6), 4, 8, DynamicRouting(5, 12), kernel_size=3, stride=2, padding=1)
-        >>> layer.out_grid, layer(torch.randn(2, 144, 8)).capsules.shape
-        ((3, 3), torch.Size([2, 45, 12]))
-    """
-
-    in_grid: tuple[int, int]
-    dilation = (1, 1)
-
-    _options: ClassVar = {"in_grid": Option(check_sizes, 2, fixed=True)}
-
-    def __init__(
-        self,
-        in_grid: Pair,
-        num_types: int,
-        child_dim: int,
-        routing: Router,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair = 0,
-        *,
-        fused: bool = True,
-        backend: Backend = "auto",
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        options: dict[str, Any] = {"fused": fused, "backend": backend, "device": device, "dtype": dtype}
-        super().__init__(num_types, child_dim, routing, kernel_size, stride, padding, **options)
-        self._configure(in_grid=in_grid)
-        self.out_grid = self.grid_size(*self.in_grid)
-        self.num_outputs = math.prod(self.out_grid) * routing.num_parents
-
-    def forward(
-        self, children: Tensor | Routed, mask: Tensor | None = None, *, weights: Tensor | None = None
-    ) -> Routed:
-        scores, capsules = super().forward(children, mask, weights=weights)
-        return Routed(scores.flatten(1), _grids.flatten(capsules))
-
-    def output_mask(self, mask: Tensor) -> Tensor:
-        """Return the next layer's mask, ``(B, num_outputs)``: True where a window has a child present."""
-        shape = (*self.in_grid, self.num_types)
-        check_shape("mask", mask, ("batch", math.prod(shape)))
-        return super().output_mask(mask.unflatten(1, shape)).flatten(1)
-
-    def _read(self, x: Tensor | Routed) -> Tensor:
-        children, shape = capsules_of(x), (*self.in_grid, self.num_types)
-        hint = f"; that is in_grid={self.in_grid} with num_types={self.num_types}"
-        if isinstance(children, Tensor) and children.dim() == 5:
-            return check_floats("children", children, ("batch", *shape, self.child_dim), hint)
-        check_floats("children", children, ("batch", math.prod(shape), self.child_dim), hint)
-        former = _grids.former_shape(children)
-        if former is not None and former != shape and former[-1] == self.num_types:
-            raise ValueError(
-                f"children must come from a grid of in_grid={self.in_grid}, got one of {former[:-1]}; "
-                "CapsuleConv2d takes a grid of any size"
-            )
-        return children.unflatten(1, shape)
-
-    def _per_child(self, name: str, value: Tensor, children: Tensor) -> Tensor:
-        if isinstance(value, Tensor) and value.dim() <= 2:
-            check_shape(name, value, (children.shape[0], math.prod(children.shape[1:-1])))
-            return value.unflatten(1, children.shape[1:-1])
-        return super()._per_child(name, value, children)
-
-    def extra_repr(self) -> str:
-        return f"in_grid={self.in_grid}, out_grid={self.out_grid}, {super().extra_repr()}"

@@ -144,7 +144,8 @@ class CapsuleConvTransposeNd(CapsuleConvNd):
             type(routing).__module__.startswith("somcaps.") and type(votes).lazy_votes is VoteLayer.lazy_votes
         )
         by_place = [getattr(routing, name, None) is not None for name in ("prior", "logits")]
-        return window.fused and ours and not any(by_place)
+        # A shared map must see all the windows before it moves.
+        return window.fused and ours and not any(by_place) and not getattr(routing, "moves", False)
 
     def _phases(self, taps: Sequence[Taps]) -> list[list[tuple[slice, Taps]]] | None:
         """Return, for each axis and each remainder by its stride, the places that reach those positions.

@@ -25,8 +25,8 @@ class _Decoder(Configured):
     image_shape: tuple[int, ...]
 
     _options: ClassVar = {
-        "num_parents": Option(check_int),
-        "dim": Option(check_int),
+        "num_parents": Option(check_int, fixed=True),
+        "dim": Option(check_int, fixed=True),
         "image_shape": Option(_sizes, "(1, 28, 28)", fixed=True),
     }
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from somcaps._checks import check_flag, check_floats, check_int
 from somcaps._options import Configured, Option
 from somcaps.functional import squash
-from somcaps.layers import _grids
 from somcaps.layers._grids import AXES, Pair, Size, check_sizes, output_grid
 
 
@@ -24,7 +23,7 @@ class _PrimaryCapsNd(Configured):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
 
-    _options: ClassVar = {name: Option(check_int) for name in ("in_channels", "num_types", "dim")}
+    _options: ClassVar = {name: Option(check_int, fixed=True) for name in ("in_channels", "num_types", "dim")}
 
     def __init__(
         self,
@@ -145,7 +144,7 @@ class PrimaryCaps(_PrimaryCapsNd):
 
     def forward(self, features: Tensor) -> Tensor:
         grid = super().forward(features)
-        return _grids.flatten(grid) if self.flatten else grid
+        return grid.flatten(1, -2) if self.flatten else grid
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.flatten else ", flatten=False")

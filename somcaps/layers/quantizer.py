@@ -1,6 +1,5 @@
 """A vector quantiser whose codebook is a self-organising map."""
 
-import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -18,9 +17,10 @@ from somcaps._checks import (
     check_number,
     check_vectors,
 )
-from somcaps._options import Configured, Option
+from somcaps._options import Option
 from somcaps._precision import autocasting, no_autocast, wide_dtype, widen
 from somcaps._saving import allow_saving
+from somcaps._state import MovingMap
 from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap, spreader
 from somcaps.ops.codebook import average, revive, tally
 from somcaps.ops.modes import free_to_read
@@ -73,7 +73,7 @@ def _check_decay(name: str, value: Any) -> float:
     return float(value)
 
 
-class SOMQuantizer(Configured):
+class SOMQuantizer(MovingMap):
     """Replace each feature by the nearest code of a self-organising map.
 
     In training, each forward pass then moves the codes, without gradient. A code is a moving average of the
@@ -123,17 +123,14 @@ class SOMQuantizer(Configured):
     decay: float
     topology: Topology = "rectangular"
     wrap: bool = False
-    frozen: bool
-    sync: bool
     codebook: Tensor
     mass: Tensor
     #: The features learnt from, counting at most `_full_step` in a batch.
     clock: Tensor
     #: The features since each code last won.
     idle: Tensor
-    skipped_updates: Tensor
-    _updates: Tensor
 
+    _wide = ("codebook", "mass")
     _options: ClassVar = {
         "dim": Option(check_int, fixed=True),
         "lattice": Option(check_lattice, fixed=True),
@@ -143,8 +140,6 @@ class SOMQuantizer(Configured):
         "decay": Option(_check_decay),
         "topology": Option(check_choice, TOPOLOGIES),
         "wrap": Option(check_flag),
-        "frozen": Option(check_flag),
-        "sync": Option(check_flag),
     }
 
     def __init__(
@@ -190,13 +185,7 @@ class SOMQuantizer(Configured):
         self.codebook.mul_(1.0 if self.metric == "cosine" else 0.01)
         for state in (self.mass, self.clock, self.idle):
             state.zero_()
-        self._start_counts()
-
-    def _start_counts(self) -> None:
-        for name in ("skipped_updates", "_updates"):
-            with torch.inference_mode(False):  # or a load in inference mode would end all training
-                zero = torch.zeros((), dtype=torch.int64, device=self.codebook.device)
-            self.register_buffer(name, zero, persistent=False)
+        self._begin()
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Quantized:
         if check_vectors("features", features).shape[-1:] != (self.dim,):
@@ -211,7 +200,7 @@ class SOMQuantizer(Configured):
             x = torch.where(check_mask(mask, x.shape[:-1])[..., None], x, 0.0)
         if self.metric == "cosine":
             x = normalize(x, "unit")
-        updating = self.training and not self.frozen
+        updating = self.moves
         codebook = read_map(self.codebook, self._updates, updating)
         points = x.detach().reshape(-1, self.dim)
         winners = nearest(points, codebook)[:, 0]
@@ -300,34 +289,17 @@ class SOMQuantizer(Configured):
             check_wrap(self.lattice, **layout)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SOMQuantizer":
-        # `.half()` would round the codes, and then round every small update away.
-        before = self.codebook, self.mass
-        super()._apply(fn, recurse)
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.codebook.device)).dtype
-        if self.codebook.element_size() < 4:
-            self.codebook, self.mass = (x.to(self.codebook.device, torch.float32) for x in before)
-        return self
+        return super()._apply(fn, recurse)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **named: Any
     ) -> None:
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **named)
-        if prefix + "codebook" in state_dict:
-            if local_metadata.get("assign_to_params_buffers"):  # which takes the stored type
-                self._dtype = self.codebook.dtype
-            self.codebook, self.mass = widen(self.codebook), widen(self.mass)
-            self._start_counts()  # they described another map, or are still on the meta device
-
-    def _replicate_for_data_parallel(self) -> Any:
-        if self.training and not self.frozen:
-            warnings.warn(
-                "DataParallel throws away the updates that its replicas make to SOMQuantizer's codebook; "
-                "use DistributedDataParallel.",
-                stacklevel=2,
-            )
-        return super()._replicate_for_data_parallel()
+        if prefix + "codebook" in state_dict and local_metadata.get("assign_to_params_buffers"):
+            self._dtype = state_dict[prefix + "codebook"].dtype
 
     def extra_repr(self) -> str:
         defaults = SOMQuantizer.__init__.__kwdefaults__ or {}
-        names = [name for name in self._options if name in defaults and getattr(self, name) != defaults[name]]
+        names = [name for name in self._known if name in defaults and getattr(self, name) != defaults[name]]
         return ", ".join([f"{self.dim}, {self.lattice}", *[f"{n}={getattr(self, n)!r}" for n in names]])

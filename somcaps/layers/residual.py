@@ -109,12 +109,6 @@ class ResidualCapsules(Configured):
                 f"layer must be a module from capsules to capsules, such as a CapsuleLayer, "
                 f"got {type(layer).__name__}"
             )
-        routing = getattr(layer, "routing", None)
-        if isinstance(routing, Router) and not routing.per_sample:
-            raise TypeError(
-                f"layer must have a per-sample router such as PerSampleSOMRouting, got "
-                f"{type(routing).__name__}, whose capsules are its shared map: the same for every sample"
-            )
         self.initial_share = initial_share
         self.layer = layer
         # Unless told otherwise, the share goes where the layer already is.

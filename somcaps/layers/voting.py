@@ -30,7 +30,10 @@ class VoteLayer(Configured):
     shared: ClassVar[bool]
 
     _options: ClassVar = {
-        **{name: Option(check_int) for name in ("num_children", "child_dim", "num_parents", "m", "dim")},
+        **{
+            name: Option(check_int, fixed=True)
+            for name in ("num_children", "child_dim", "num_parents", "m", "dim")
+        },
         "gain": Option(check_number, 0, strict=True),
     }
 

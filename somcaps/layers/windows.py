@@ -94,12 +94,6 @@ class CapsuleConvNd(Configured):
         super().__init__()
         if not isinstance(routing, Router):
             raise TypeError(f"routing must be a somcaps.Router, got {type(routing).__name__}")
-        if not routing.per_sample:
-            raise TypeError(
-                "routing must be a per-sample router such as PerSampleSOMRouting, "
-                f"got {type(routing).__name__}, whose capsules are its shared map: the same for every "
-                "window of every sample"
-            )
         self._configure(num_types=num_types, child_dim=child_dim)
         self._configure(kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 import somcaps
 from somcaps import CapsuleLayer, PrimaryCaps, ReducedVotes, Routed, ScoreScale, SOMRouting
 from somcaps._checks import check_choice, check_floats, check_int
+from somcaps._released import keep_thesis_net_scores
 
 ROUTERS: dict[str, Callable[..., nn.Module]] = {
+    # These are its defaults. Being named, they also hold for the state dicts of version 0.3 and before.
     "som": partial(SOMRouting, parent_norm="unit", reduction="sum"),
     "per-sample-som": partial(somcaps.PerSampleSOMRouting, capsule_norm="squash"),
     "dynamic": somcaps.DynamicRouting,
@@ -22,9 +25,8 @@ ROUTERS: dict[str, Callable[..., nn.Module]] = {
 }
 """The routers of ``somcaps train --routing``, each built as ``ROUTERS[name](num_parents, dim)``.
 
-The names are "som", "per-sample-som", "dynamic", "sum", "kmeans", "em", "self-attention" and "vmf". "som"
-has ``parent_norm="unit", reduction="sum"``, and "per-sample-som" has ``capsule_norm="squash"``. The others
-have their defaults.
+The names are "som", "per-sample-som", "dynamic", "sum", "kmeans", "em", "self-attention" and "vmf".
+"per-sample-som" has ``capsule_norm="squash"``, and the others have their defaults.
 """
 
 
@@ -99,21 +101,13 @@ def conv_backbone(in_channels: int, stages: Sequence[Sequence[int]], *, pool: bo
     return nn.Sequential(*layers)
 
 
-def _assemble(
-    backbone: nn.Module,
-    primary: PrimaryCaps,
-    image_shape: Sequence[int],
-    classes: int,
-    dim: int,
-    routing: str,
-) -> CapsNet:
-    router = ROUTERS[check_choice("routing", routing, ROUTERS)](classes, dim)
+def _assemble(backbone: nn.Module, primary: PrimaryCaps, image_shape: Sequence[int], router: Any) -> CapsNet:
     try:
         with torch.no_grad():
             children = primary(backbone.eval()(torch.zeros(1, *image_shape))).shape[1]
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"image_shape {tuple(image_shape)} does not fit this model: {error}") from error
-    head = CapsuleLayer(ReducedVotes(children, primary.dim, classes, dim), router)
+    head = CapsuleLayer(ReducedVotes(children, primary.dim, router.num_parents, router.dim), router)
     return CapsNet(backbone, primary, head, ScoreScale(), image_shape=image_shape).train()
 
 
@@ -144,7 +138,8 @@ def conv_capsnet(
     """
     backbone = conv_backbone(image_shape[0], stages, pool=pool)
     primary = PrimaryCaps(stages[-1][-1], num_types, 8, kernel_size=3, stride=2)
-    return _assemble(backbone, primary, image_shape, num_classes, dim, routing)
+    router = ROUTERS[check_choice("routing", routing, ROUTERS)](num_classes, dim)
+    return _assemble(backbone, primary, image_shape, router)
 
 
 def thesis_net(
@@ -153,7 +148,7 @@ def thesis_net(
     """Return the net of Barmperis's thesis, with our score scale on top.
 
     Two convolutions (256 of 9 x 9, 32 of 6 x 6), 4 types of primary capsule of size 8 (9 x 9, stride 2;
-    64 children on MNIST), reduced votes, and class capsules of size 8.
+    64 children on MNIST), reduced votes, and class capsules of size 8. "som" is `SOMRouting.thesis` here.
 
     The 670,500 parameters that the thesis reports are those for smallNORB.
 
@@ -165,4 +160,8 @@ def thesis_net(
     """
     backbone = nn.Sequential(nn.Conv2d(image_shape[0], 256, 9), nn.ReLU(), nn.Conv2d(256, 32, 6), nn.ReLU())
     primary = PrimaryCaps(32, 4, 8, kernel_size=9, stride=2)
-    return _assemble(backbone, primary, image_shape, num_classes, 8, routing)
+    if check_choice("routing", routing, ROUTERS) != "som":
+        return _assemble(backbone, primary, image_shape, ROUTERS[routing](num_classes, 8))
+    router = SOMRouting.thesis(num_classes, 8)
+    router.register_load_state_dict_pre_hook(keep_thesis_net_scores)
+    return _assemble(backbone, primary, image_shape, router)

@@ -26,9 +26,7 @@ def _shape(image_shape: Sequence[int], smallest: int) -> tuple[int, ...]:
 
 
 def _router(routing: str, num_parents: int, dim: int) -> somcaps.Router:
-    """Return a router whose capsules can feed a further layer."""
-    name = check_choice("routing", routing, [name for name in ROUTERS if name != "som"])
-    return cast(somcaps.Router, ROUTERS[name](num_parents, dim))
+    return cast(somcaps.Router, ROUTERS[check_choice("routing", routing, ROUTERS)](num_parents, dim))
 
 
 class DecodingCapsNet(CapsNet):
@@ -46,7 +44,7 @@ def sabour_capsnet(
 ) -> DecodingCapsNet:
     """Return the CapsNet of Sabour, Frosst and Hinton (2017), with its decoder.
 
-    Its scores are lengths, for `MarginLoss`. ``routing`` is any key of `ROUTERS` but "som".
+    Its scores are lengths, for `MarginLoss`. ``routing`` is any key of `ROUTERS`.
 
     Examples:
         >>> sum(parameter.numel() for parameter in sabour_capsnet().parameters())
@@ -135,7 +133,7 @@ def residual_capsnet(
     """Return two convolutions, primary capsules, ``depth`` residual 3 x 3 capsule convolutions, and a head.
 
     The grid is an eighth of the image each way. Its scores are logits, for cross-entropy. ``routing`` is any
-    key of `ROUTERS` but "som".
+    key of `ROUTERS`.
 
     Examples:
         >>> residual_capsnet(depth=2)(torch.rand(2, 1, 28, 28)).scores.shape
@@ -191,7 +189,7 @@ def capsule_segmenter(
     Args:
         in_channels: Channels of the images.
         num_classes: The number of classes, with the background.
-        routing: Any key of `ROUTERS` but "som".
+        routing: Any key of `ROUTERS`.
         types: The types of capsule at full size, and after each halving.
 
     Examples:

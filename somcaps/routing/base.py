@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,14 +10,10 @@ from torch import Tensor
 from somcaps._checks import check_flag, check_floats, check_int, check_mask, check_number, check_shape
 from somcaps._options import Configured, Option, optional
 from somcaps._precision import as_type, autocasting, no_autocast
-from somcaps._released import check_option as _check_option  # noqa: F401 (format 1 names it here)
-from somcaps._released import upgrade
 from somcaps.routed import Routed
 from somcaps.routing.weighting import spare_weightless, weigh
 from somcaps.votes import FactoredVotes, StoredVotes, Votes
 from somcaps.votes.base import zero_absent
-
-T = TypeVar("T")
 
 
 class Router(Configured):
@@ -45,8 +41,6 @@ class Router(Configured):
 
     #: Whether the rule can tell its parents apart when they all see the same votes.
     takes_shared_votes: bool = False
-    #: Whether its capsules depend on the sample, so that further layers can be built on them.
-    per_sample: ClassVar[bool] = True
     #: Whether it supports `Votes.weights`. A subclass with its own `route` or `assign` must say so again.
     takes_weights: ClassVar[bool] = False
     #: Whether it supports `Votes.parent_mask`; likewise.
@@ -57,8 +51,8 @@ class Router(Configured):
     votes_hook: Callable[[Votes], None] | None = None
 
     _options: ClassVar = {
-        "num_parents": Option(check_int),
-        "dim": Option(check_int),
+        "num_parents": Option(check_int, fixed=True),
+        "dim": Option(check_int, fixed=True),
         "total_weight": Option(optional, partial(check_number, strict=True), 0),
     }
 
@@ -88,18 +82,6 @@ class Router(Configured):
         """The vote layer's ``gain`` at which capsules keep their length through a stack of this router."""
         # Couplings start near 1 / J, and squash squares a short length unless it is first at least doubled.
         return 3.0 * self.num_parents
-
-    def _checked(self, check: Callable[..., T], name: str, value: Any, *limits: Any, **keywords: Any) -> T:
-        """Add an `Option` to this one router, as subclasses for version 0.1 do, and check ``value``."""
-        self._known = {**self._known, name: Option(check, *limits, **keywords)}
-        return check(name, value, *limits, **keywords)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        checks = upgrade(state)
-        super().__setstate__(state)
-        for check, name, limits, keywords in checks:
-            if name not in self._known:
-                self._checked(check, name, getattr(self, name), *limits, **keywords)
 
     def reset_parameters(self) -> None:
         """Draw the rule's state afresh, if it has any."""

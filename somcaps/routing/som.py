@@ -1,5 +1,6 @@
 """SOM routing with one map for all samples."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -8,19 +9,33 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from somcaps._checks import check_flag
+from somcaps._checks import check_choice
 from somcaps._options import Option
-from somcaps._saving import describe_fit, recall_fit
+from somcaps._state import MovingMap
 from somcaps.functional.lattice import Topology
 from somcaps.ops import dispatch
 from somcaps.ops.norms import Norm
 from somcaps.ops.recomputation import read_map
-from somcaps.ops.sync import add_across_ranks
-from somcaps.ops.update import State, Update, commit, log_sizes, move, settle, step_once, warn_of_overshoot
+from somcaps.ops.resizing import resize
+from somcaps.ops.sync import add_across_ranks, several_ranks
+from somcaps.ops.update import (
+    State,
+    Update,
+    commit,
+    divisor,
+    log_sizes,
+    move,
+    settle,
+    step_once,
+    warn_of_overshoot,
+)
 from somcaps.ops.winners import Contest, Metric, Winners
 from somcaps.routed import MapRouted, Routed
-from somcaps.routing.som_rule import DEFAULTS, Lattice, SOMRouter
+from somcaps.routing.som_rule import DEFAULTS, THESIS, Lattice, SOMRouter
 from somcaps.votes import FactoredVotes, Votes
+
+# What "auto" stands for. A norm would pull a Euclidean map off its data.
+_USUAL = {"dot": {"parent_norm": "unit", "reduction": "sum", "capsules": "pose"}, "euclidean": THESIS}
 
 
 def som_routing(
@@ -78,7 +93,7 @@ def _compete(votes: Votes, parents: Tensor, contest: Contest, lattice: Lattice) 
     return won.sum(0), torch.stack([mass.sum(0), wins.sum(0), wins[0]])
 
 
-class SOMRouting(SOMRouter):
+class SOMRouting(SOMRouter, MovingMap):
     """Parents compete for votes like the nodes of a self-organising map (after A. Barmperis).
 
     In training, each forward pass moves the parents C toward the votes V that they win, without
@@ -125,19 +140,15 @@ class SOMRouting(SOMRouter):
         (torch.Size([4, 10]), torch.Size([4, 10, 16]))
     """
 
-    per_sample = False
+    capsules: str = "map"
+    automatic: tuple[str, ...] = ()
     win_counts: Tensor
-    skipped_updates: Tensor
-    _updates: Tensor
-    sync: bool
     columns: list[str] | None = None
 
     takes_weights = takes_parent_mask = True
 
-    _options: ClassVar = {
-        "frozen": Option(check_flag),
-        "sync": Option(check_flag),
-    }
+    _stored = (*SOMRouter._stored, *THESIS)
+    _options: ClassVar = {"capsules": Option(check_choice, ("pose", "map"))}
 
     def __init__(
         self,
@@ -152,15 +163,16 @@ class SOMRouting(SOMRouter):
         use_similarity: bool = False,
         use_win_ratio: bool = False,
         vote_norm: Norm | None = None,
-        parent_norm: Norm | None = None,
-        reduction: Literal["mean", "sum"] = "mean",
+        parent_norm: Norm | Literal["auto"] | None = "auto",
+        reduction: Literal["auto", "mean", "sum"] = "auto",
+        capsules: Literal["auto", "pose", "map"] = "auto",
         metric: Metric = "dot",
         lattice: tuple[int, int] | None = None,
         topology: Topology = "rectangular",
         radius: float = 1.0,
         wrap: bool = False,
         frozen: bool = False,
-        sync: bool = False,
+        sync: bool = True,
         total_weight: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -168,54 +180,71 @@ class SOMRouting(SOMRouter):
         super().__init__(num_parents, dim, total_weight=total_weight)
         self._configure(lr=lr, iterations=iterations, thetas=thetas, winners=winners, radical=radical)
         self._configure(use_similarity=use_similarity, use_win_ratio=use_win_ratio, vote_norm=vote_norm)
-        self._configure(parent_norm=parent_norm, reduction=reduction)
         self._configure(metric=metric, lattice=lattice, topology=topology, radius=radius, wrap=wrap)
+        self._configure(parent_norm=parent_norm, reduction=reduction, capsules=capsules)
         self._configure(frozen=frozen, sync=sync)
-        if parent_norm is None and (winners == "tanh" or (radical and use_similarity)):
+        if self.parent_norm is None and (winners == "tanh" or (radical and use_similarity)):
             fate = "winners='tanh' makes the parents overflow"
             if winners != "tanh":
                 fate = "radical with use_similarity shrinks the parents to zero"
             warnings.warn(f"Without a parent_norm, {fate} in training; set parent_norm='unit'.", stacklevel=2)
         self._build(device, dtype)
 
-    def reset_parameters(self) -> None:
-        """Draw a new map, and start the counts again."""
-        super().reset_parameters()
-        self._start_counts()
+    @classmethod
+    def thesis(cls, num_parents: int, dim: int, **options: Any) -> "SOMRouting":
+        """Return the thesis's own layer: no ``parent_norm``, mean scores, and the map as capsules."""
+        return cls(num_parents, dim, **THESIS | options)
 
-    def _start_counts(self) -> None:
-        for name, shape in (("win_counts", (self.num_parents,)), ("skipped_updates", ()), ("_updates", ())):
-            with torch.inference_mode(False):  # or a load in inference mode would end all training
-                zeros = torch.zeros(shape, dtype=torch.int64, device=self.parents.device)
-            self.register_buffer(name, zeros, persistent=False)
+    def __setattr__(self, name: str, value: Any) -> None:
+        metric, auto = self.metric, name in THESIS and isinstance(value, str) and value == "auto"
+        super().__setattr__(name, _USUAL[metric][name] if auto else value)
+        if name in THESIS:
+            self.automatic = (*[other for other in self.automatic if other != name], *[name] * auto)
+        elif self.metric != metric:
+            self._configure(**dict.fromkeys(self.automatic, "auto"))
+
+    def _admit(self, name: str, value: Any) -> None:
+        super()._admit(name, value)
+        poses = (
+            value == "pose"
+            if name == "capsules"
+            else self.capsules == "pose" and "capsules" not in self.automatic
+        )
+        if poses and (value if name == "metric" else self.metric) != "dot":
+            raise ValueError("capsules='pose' needs metric='dot', got metric='euclidean'")
+
+    def _take_settings(self, stored: dict[str, Any]) -> None:
+        super()._take_settings(stored)
+        vars(self).update({name: stored[name] for name in self.automatic if name in stored})
+
+    def _counters(self) -> dict[str, tuple[int, ...]]:
+        return {"win_counts": (self.num_parents,)} | super()._counters()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        describe_fit(self, getattr(destination, "_metadata", {}).get(prefix[:-1], {}))
+        if self.columns is not None:
+            getattr(destination, "_metadata", {}).get(prefix[:-1], {})["columns"] = self.columns
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **named: Any
     ) -> None:
-        recall_fit(self, local_metadata, state_dict.get(prefix + "parents"))
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
-        if prefix + "parents" in state_dict:
-            self._start_counts()  # they described another map, or are still on the meta device
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **named)
+        self.columns = local_metadata.get("columns", self.columns)
 
-    def _replicate_for_data_parallel(self) -> Any:
-        if self.training and not self.frozen and self.iterations > 0:
-            warnings.warn(
-                "DataParallel throws away the updates that its replicas make to SOMRouting's map; "
-                "use DistributedDataParallel with sync=True.",
-                stacklevel=2,
-            )
-        return super()._replicate_for_data_parallel()
+    @property
+    def moves(self) -> bool:
+        return self.training and not self.frozen and self.iterations > 0
+
+    @property
+    def stack_gain(self) -> float:
+        return 1.0
 
     def idle_parents(self) -> Tensor:
         """Return the indices of the parents that have won nothing since `win_counts` was last zero."""
         return (self.win_counts == 0).nonzero().flatten()
 
     def route(self, votes: Votes) -> Routed:
-        updating = self.training and not self.frozen and self.iterations > 0
+        updating = self.moves
         if updating and "parents" not in self._buffers and parametrize.is_parametrized(self, "parents"):
             raise RuntimeError(
                 "SOMRouting cannot move parents that are parametrized, since an update would be lost. Use "
@@ -226,8 +255,20 @@ class SOMRouting(SOMRouter):
         if updating:
             state = State(self.parents, self.win_counts, self.skipped_updates, self._updates)
             parents = som_routing(
-                votes, parents, state, self._contest(), self._lattice(), self._update(), self.sync
+                votes,
+                parents,
+                state,
+                self._contest(),
+                self._lattice(),
+                self._update(),
+                self.sync and several_ranks(),
             )
+        if self.capsules == "pose":
+            sums, nodes = votes.sum_alone(), resize(parents, "unit")
+            along = (sums * nodes).sum(-1, keepdim=True)
+            lengths = torch.sigmoid(4 * along / divisor(votes.count()).sqrt().unsqueeze(-1) - math.log(9))
+            capsules = lengths * resize(nodes + sums - along * nodes, "unit")
+            return Routed(self._reduce((sums * parents).sum(-1), votes), capsules)
         return Routed(self._reduce(votes.total_similarity(parents, self.metric), votes), parents)
 
     def assign(self, votes: Votes) -> Tensor:
@@ -248,9 +289,11 @@ class SOMRouting(SOMRouter):
         return matrix * (self.total_weight / votes.shape[1])
 
     def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
+        if self.capsules == "pose":
+            return super()._finish(routed, dtype)
         scores = routed.scores.to(dtype).contiguous()
         return MapRouted(scores, routed.capsules.to(dtype).expand(scores.shape[0], -1, -1))
 
     def extra_repr(self) -> str:
-        flags = [f"{name}=True" for name in ("frozen", "sync") if getattr(self, name)]
-        return ", ".join([super().extra_repr(), *self._describe(DEFAULTS), *flags])
+        usual = DEFAULTS | _USUAL[self.metric] | {"frozen": False, "sync": True}
+        return ", ".join([super().extra_repr(), *self._describe(usual)])

@@ -1,6 +1,6 @@
 """The options and the map that shared and per-sample SOM routing have in common."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -9,10 +9,7 @@ from torch import Tensor, nn
 from somcaps._checks import check_choice, check_dtype, check_flag, check_int, check_number
 from somcaps._options import Option, optional
 from somcaps._precision import widen
-from somcaps._released import (
-    SOMRule,  # noqa: F401 (format 1 names it here)
-    complete,
-)
+from somcaps._state import MapModule
 from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap, spread
 from somcaps.ops.norms import NORMS, Norm
 from somcaps.ops.update import Update, divisor
@@ -51,10 +48,11 @@ def check_lattice(name: str, value: Any) -> tuple[int, int]:
     return check_int(f"the rows of {name}", value[0]), check_int(f"the columns of {name}", value[1])
 
 
-class SOMRouter(Router):
+class SOMRouter(Router, MapModule):
     """A router with the options that `SOMRouting` describes, and a map: a buffer, never below float32."""
 
     takes_shared_votes = True
+    _wide = ("parents",)
     parents: Tensor
     lr: float = 1.0
     iterations: int = 1
@@ -97,20 +95,7 @@ class SOMRouter(Router):
 
     def reset_parameters(self) -> None:
         nn.init.uniform_(self.parents, -1.0, 1.0)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SOMRouter":
-        # `.half()` would round the map, and then round every small update away.
-        before = self.parents
-        super()._apply(fn, recurse)
-        if self.parents.element_size() < 4 and "parents" not in self._parameters:
-            self.parents = before.to(self.parents.device, torch.float32)
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        # `assign=True` takes the stored type. A learnt map keeps it, as any weight does.
-        if self.parents.element_size() < 4 and "parents" not in self._parameters:
-            self.parents = widen(self.parents)
+        self._begin()
 
     def _admit(self, name: str, value: Any) -> None:
         super()._admit(name, value)
@@ -145,13 +130,8 @@ class SOMRouter(Router):
                 "each vote would push its winner away"
             )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._note_thetas(self.thetas)
-
     def _prepare(self, votes: Votes) -> Votes:
         """Return the votes that the parents compete for."""
-        votes = complete(votes)
         return votes if self.vote_norm is None else votes.normalized(self.vote_norm)
 
     def _contest(self) -> Contest:
@@ -178,5 +158,6 @@ class SOMRouter(Router):
         return [f"{name}={getattr(self, name)!r}" for name in changed]
 
 
+THESIS: dict[str, Any] = {"parent_norm": None, "reduction": "mean", "capsules": "map"}
 #: The thesis's settings.
 DEFAULTS: dict[str, Any] = {name: getattr(SOMRouter, name) for name in vars(SOMRouter)["_options"]}

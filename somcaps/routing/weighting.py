@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from somcaps._checks import check_shape
-from somcaps._released import complete
 from somcaps.ops.modes import free_to_read
 from somcaps.ops.update import divisor
 from somcaps.votes.base import Votes, zero_absent
@@ -48,4 +47,4 @@ def weigh(
     if total is not None:
         weights = votes.counts() if weights is None else weights
         weights = weights / divisor(weights.sum(1, keepdim=True)) * total
-    return complete(votes).weighted(weights, parent_mask)
+    return votes.weighted(weights, parent_mask)

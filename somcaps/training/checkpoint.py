@@ -27,7 +27,7 @@ from somcaps.training.processes import on_each, on_leader
 from somcaps.training.recipe import CUSTOM, MAX_SIDE, OWN, Recipe
 from somcaps.training.state import Run, stored_part, weights_of
 
-FORMAT = 3
+FORMAT = 4
 MAX_BYTES = 2**32
 
 
@@ -86,7 +86,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _layout(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    # A map of formats 1 to 3 has no settings, and is given them as it loads.
+    return {name: (x.shape, x.dtype) for name, x in tensors.items() if name.split(".")[-1] != "settings"}
 
 
 def _upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
@@ -97,8 +98,13 @@ def _upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
             raise ValueError(f"num_classes must be {len(classes)}, got {stored['num_classes']!r}")
         added = {"classes": list(classes), "backbone": None, "held_out_fingerprint": None}
         stored = stored | added | {"preprocessing": describe(tuple(stored["image_shape"]))}
-    if stored["recipe"]["dataset"] != OWN:  # where it had no effect
-        stored["recipe"].pop("validation_share", None)
+    recipe = stored["recipe"]
+    if (recipe.get("model"), recipe.get("routing")) == ("thesis", "som") and recipe.get("options"):
+        recipe["options"] = {"parent_norm": "unit", "reduction": "sum"} | recipe["options"]
+    if version == 3:
+        return stored
+    if recipe["dataset"] != OWN:  # where it had no effect
+        recipe.pop("validation_share", None)
     history = [{"epoch": at, "train_loss": float(loss)} for at, loss in enumerate(stored["losses"], 1)]
     return stored | {"history": history, "best": None, "stopped": False}
 

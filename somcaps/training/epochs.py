@@ -2,8 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -27,20 +26,13 @@ from somcaps.training.task import Part, Task
 LARGE_PARAMETERS, LARGE_SAVE_SECONDS = 5_000_000, 30
 
 
-@contextmanager
-def _across_processes(objective: Objective) -> Iterator[nn.Module]:
-    """Yield the module to train, which shares its gradients and its maps' updates with other processes."""
+def _across_processes(objective: Objective) -> nn.Module:
+    """Return the module to train, which shares its gradients with any other processes."""
     if world()[1] == 1:
-        yield objective
-        return
-    maps = [module for module in objective.modules() if isinstance(module, SOMRouting) and not module.sync]
-    for module in maps:
-        module.sync = True
+        return objective
     # A pretrained model has parts, such as a pooler, that its features do not pass through.
     unused = objective.recipe.borrows_weights
-    yield nn.parallel.DistributedDataParallel(objective, find_unused_parameters=unused)
-    for module in maps:
-        module.sync = False
+    return nn.parallel.DistributedDataParallel(objective, find_unused_parameters=unused)
 
 
 def _wins(model: nn.Module) -> dict[str, Tensor]:
@@ -90,8 +82,8 @@ def train(run: Run, model: nn.Module, task: Task, job: Job, *, validates: bool) 
     large = sum(p.numel() for p in run.model.parameters()) > LARGE_PARAMETERS
     saved = time.monotonic()
 
+    shared = _across_processes(objective)
     with ExitStack() as stack:
-        shared = stack.enter_context(_across_processes(objective))
         log = stack.enter_context(board.writing(job.out if job.tensorboard else None, run.history))
         progress = {"total": recipe.epochs * steps, "initial": len(run.history) * steps, "unit": "step"}
         bar = stack.enter_context(tqdm(**progress, mininterval=0.5, disable=not job.shows_progress))  # type: ignore[call-overload]

@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -62,13 +62,15 @@ def checked(routing: str, options: Any, num_classes: int | None = None) -> dict[
                 num_classes = 1000 if lattice is None else math.prod(check_pair("lattice", lattice))
             with torch.device("meta"), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the real one gives them
-                _head(ReducedVotes(1, 8, num_classes, 16), 1, routing, found)
+                _head(ReducedVotes(1, 8, num_classes, 16), 1, ROUTERS[routing], found)
         except (TypeError, ValueError) as error:
             raise type(error)(f"options for {routing} routing: {error}") from error
     return found
 
 
-def _head(votes: Any, children: int, routing: str, options: dict[str, Any]) -> CapsuleLayer:
+def _head(
+    votes: Any, children: int, router: Callable[..., nn.Module], options: dict[str, Any]
+) -> CapsuleLayer:
     options, (parents, dim) = dict(options), votes.vote_shape
     if (m := options.pop("m", None)) is not None:
         votes = SharedVotes(children, votes.child_dim, check_int("m", m), dim, gain=votes.gain)
@@ -76,12 +78,12 @@ def _head(votes: Any, children: int, routing: str, options: dict[str, Any]) -> C
         check_choice("logits", word if isinstance(word, str) else "numbers", _LOGITS)
         logits = torch.randn(children * (m or 1), parents)
         options["logits"] = nn.Parameter(logits) if word == "learnt" else logits
-    return CapsuleLayer(votes, ROUTERS[routing](parents, dim, **options))
+    return CapsuleLayer(votes, router(parents, dim, **options))
 
 
-def apply(net: CapsNet, routing: str, options: dict[str, Any]) -> None:
+def apply(net: CapsNet, router: Callable[..., nn.Module], options: dict[str, Any]) -> None:
     """Build the net's head again, with these options."""
     with torch.no_grad():
         children = net.eval().primary_capsules(torch.zeros(1, *net.image_shape or ())).shape[1]
-    net.head = _head(net.head.votes, children, routing, options)
+    net.head = _head(net.head.votes, children, router, options)
     net.train()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from somcaps import CapsuleLayer, PrimaryCaps, ScoreScale, TiedVotes
+from somcaps import CapsuleLayer, PrimaryCaps, ScoreScale, SOMRouting, TiedVotes
 from somcaps._checks import check_choice, check_flag, check_int, check_number, check_pair
 from somcaps.models import ROUTERS, CapsNet, conv_backbone, conv_capsnet, sabour_capsnet, thesis_net
 from somcaps.training import options
@@ -177,8 +177,6 @@ class Recipe:
                 raise ValueError(f"{name} cannot go with a model of your own")
         if self.reconstruction and self.model not in ("sabour", CUSTOM):
             raise ValueError("reconstruction needs a model with a decoder")
-        if self.model == "sabour" and self.routing == "som":
-            raise ValueError("routing must give each image its own capsules for the decoder, got 'som'")
         if self.muon and self.optimizer == "nadam":
             raise ValueError("muon cannot go with the optimizer 'nadam'")
         if self.watches and self.dataset != OWN and not (self.validation or self.validation_share):
@@ -219,7 +217,8 @@ class Recipe:
         """Return the untrained model, on the ``base`` of a backbone and its width if there is one."""
         net = self._net(image_shape, num_classes, base)
         if self.options:
-            options.apply(net, self.routing, self.options)
+            thesis = (self.model, self.routing) == ("thesis", "som")
+            options.apply(net, SOMRouting.thesis if thesis else ROUTERS[self.routing], self.options)
         if not self.score_scale:
             net.scale = nn.Identity()
         if self.glorot:

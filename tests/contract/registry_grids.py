@@ -92,6 +92,7 @@ GRID_CASES = [
     *module("somcaps.PrimaryCaps1d", 3, 2, 4, 3, stride=2, example=(3, 7)),
     *module("tests.contract.registry_grids.Volume", 2, 2, 3, (1, 2, 3), padding=(0, 1, 0), example=(2, 2, 3, 4)),
     *module("somcaps.CapsuleConv1d", example=(5, 2, 3), masked=True, build=lambda cls, **factory: cls(2, 3, somcaps.PerSampleSOMRouting(4, 5), 2, 2, 1, 2, **factory)),
+    *module("somcaps.CapsuleConv1d", label="som", example=(5, 2, 3), masked=True, build=lambda cls, **factory: cls(2, 3, somcaps.SOMRouting(4, 5), 2, 1, 1, **factory)),
     *module("somcaps.CapsuleConv2d", example=(3, 4, 2, 3), build=lambda cls, **factory: cls(2, 3, somcaps.SumRouting(4, 5), (2, 3), votes="tied", **factory)),
     *module("somcaps.CapsuleConv3d", example=(2, 3, 1, 2, 4), build=lambda cls, **factory: cls(2, 4, somcaps.SumRouting(3, 4), (1, 2, 1), votes="matrix", **factory)),
     *module("somcaps.CapsuleConvTranspose2d", example=(2, 3, 2, 3), build=lambda cls, **factory: cls(2, 3, somcaps.SumRouting(4, 5), (3, 1), (2, 1), (1, 0), **factory)),

@@ -60,6 +60,6 @@ def test_batch_sizes_and_a_schedule_for_the_map_stop_recompiling_under_autocast(
 
 
 def test_stacking_on_a_shared_map_is_refused_when_compiled_too():
-    net = torch.nn.Sequential(SOMRouting(4, 6), ReducedVotes(4, 6, 2, 3))
-    with pytest.raises(ValueError, match="Use PerSampleSOMRouting"):
+    net = torch.nn.Sequential(SOMRouting(4, 6, capsules="map"), ReducedVotes(4, 6, 2, 3))
+    with pytest.raises(ValueError, match="capsules='pose'"):
         torch.compile(net, backend="eager")(torch.randn(2, 5, 4, 6))

@@ -12,8 +12,6 @@ from somcaps.generative import CapsuleMixture, TopDownAttention
 from tests.conftest import reseed
 from tests.contract.support import assert_same, each, layer_classes, outputs
 
-#: These describe a layer's tensors. Assigning one resizes nothing.
-SIZES = {"num_children", "child_dim", "num_parents", "m", "dim", "num_types", "in_channels"}
 #: These say how `reset_parameters` draws.
 STARTS = {"gain", "initial_share"}
 #: These choose how a result is computed; test_dispatch.py and test_sync.py set them.
@@ -28,20 +26,20 @@ SOM = {
     "use_similarity": True,
     "use_win_ratio": True,
     "vote_norm": "squash",
-    "parent_norm": "unit",
-    "reduction": "sum",
     "metric": "euclidean",
     "lattice": (2, 2),
 }
+THESIS_UNDONE = {"parent_norm": "unit", "reduction": "sum"}
 LATTICE = {"lattice": (1, 4), "radius": 0.5}
 TOTAL = {"total_weight": 2.0}
 VOTES, SCORES = [(2, 5, 4, 6)], [(3, 4), torch.tensor([0, 1, 3])]
 QUANTIZER = partial(sc.SOMQuantizer, 3, (4, 4), anneal_steps=1)
 #: A way to build a module, its inputs or their shapes, and a new value for each option.
 MODULES = [
-    (partial(sc.SOMRouting, 4, 6), VOTES, SOM | {"frozen": True}),
-    (partial(sc.SOMRouting, 4, 6, reduction="sum"), VOTES, TOTAL),
-    (partial(sc.PerSampleSOMRouting, 4, 6, rule="literal"), VOTES, SOM),
+    (partial(sc.SOMRouting, 4, 6), VOTES, SOM | {"parent_norm": None, "reduction": "mean"}),
+    (partial(sc.SOMRouting, 4, 6), VOTES, {"frozen": True, "capsules": "map"}),
+    (partial(sc.SOMRouting, 4, 6), VOTES, TOTAL),
+    (partial(sc.PerSampleSOMRouting, 4, 6, rule="literal"), VOTES, SOM | THESIS_UNDONE),
     (partial(sc.PerSampleSOMRouting, 4, 6), VOTES, TOTAL | {"sharpness": 1.0, "capsule_norm": "tanh"}),
     (partial(sc.SOMRouting, 4, 6, lattice=(2, 2)), VOTES, LATTICE | {"topology": "hexagonal"}),
     (partial(sc.PerSampleSOMRouting, 4, 6, lattice=(2, 2)), VOTES, LATTICE | {"topology": "hexagonal"}),
@@ -110,7 +108,7 @@ def test_the_table_has_every_option_that_may_change():
         (cls, name)
         for cls in layer_classes()
         for name, option in getattr(cls, "_known", {}).items()
-        if not option.fixed and name not in SIZES | STARTS | WAYS
+        if not option.fixed and name not in STARTS | WAYS
     }
     assert not free - tried, "add these to MODULES"
 
@@ -119,7 +117,7 @@ def test_the_table_has_every_option_that_may_change():
 def test_every_argument_that_is_kept_as_an_attribute_refuses_nonsense(case):
     for part in case.build("cpu").modules():
         cls = next((cls for cls in type(part).__mro__ if cls in layer_classes()), object)
-        for name in inspect.signature(cls.__init__).parameters.keys() & vars(part).keys() - SIZES:
+        for name in inspect.signature(cls.__init__).parameters.keys() & vars(part).keys():
             before = getattr(part, name)
             with pytest.raises((TypeError, ValueError, AttributeError), match=name):
                 setattr(part, name, "nonsense")
@@ -131,6 +129,15 @@ def test_a_fixed_option_says_so():
         AttributeError, match=r"kernel_size is fixed at \(3, 3\) .*got \(5, 5\); build another"
     ):
         sc.PrimaryCaps(1, 2, 3, 3).kernel_size = 5
+
+
+@each(lambda case: case.first)
+def test_a_size_that_the_tensors_were_built_for_cannot_change(case):
+    sizes = {"num_children", "child_dim", "num_parents", "m", "dim", "num_types", "in_channels"}
+    for part in case.build("cpu").modules():
+        for name in sizes & vars(part).keys() if type(part) in layer_classes() else ():
+            with pytest.raises(AttributeError, match=f"{name} is fixed"):
+                setattr(part, name, getattr(part, name) + 1)
 
 
 def test_how_to_start_is_used_by_the_next_reset():

@@ -85,7 +85,9 @@ def test_an_absent_parent_equals_a_removed_one(case, device):
         case.build(device, F64, parents=2),
     )
     before = copy.deepcopy(layer.routing.state_dict())
-    smaller.routing.load_state_dict({name: x[keep] if x.dim() else x for name, x in before.items()})
+    smaller.routing.load_state_dict(
+        {name: x if name in ("settings", "version") else x[keep] for name, x in before.items()}
+    )
     smaller.votes.weight.data = layer.votes.weight.data[keep if case.votes == "reduced" else slice(None)]
     present = keep.expand(BATCH, -1)
     assert_near(layer.assignments(x, parent_mask=present)[:, :, keep], smaller.assignments(x))

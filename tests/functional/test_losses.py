@@ -40,7 +40,7 @@ def test_margins_follow_a_schedule_without_recompiling():
 
 
 def test_margin_loss_takes_the_shared_map():
-    routed = SOMRouting(4, 2)(torch.randn(3, 5, 4, 2))
+    routed = SOMRouting.thesis(4, 2)(torch.randn(3, 5, 4, 2))
     assert_close(margin_loss(routed, LABELS), margin_loss(routed.scores, LABELS))
 
 
@@ -83,8 +83,8 @@ def test_masking_bare_capsules_keeps_the_longest():
 
 
 def test_masking_refuses_the_shared_map():
-    with pytest.raises(ValueError, match="Use PerSampleSOMRouting"):
-        mask_capsules(SOMRouting(4, 2)(torch.randn(3, 5, 4, 2)), LABELS)
+    with pytest.raises(ValueError, match="capsules='pose'"):
+        mask_capsules(SOMRouting.thesis(4, 2)(torch.randn(3, 5, 4, 2)), LABELS)
 
 
 def test_masking_and_mean_losses_compile_whole_and_read_no_value():

@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import pytest
 import torch
@@ -242,14 +241,10 @@ def test_to_linear_says_why_not():
 @pytest.mark.parametrize("fused", [True, False])
 def test_stacking_needs_a_router_whose_capsules_depend_on_the_sample(x, fused):
     top = CapsuleLayer(ReducedVotes(4, 6, 2, 3), SOMRouting(2, 3), fused=fused).double()
-    with pytest.raises(ValueError, match="Use PerSampleSOMRouting"):
-        nn.Sequential(small(), top)(x)
-    with pytest.warns(UserWarning, match="Use PerSampleSOMRouting"):
-        top(small()(x).capsules)
-    net = nn.Sequential(small(routing=PerSampleSOMRouting), top)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        net(x).scores.sum().backward()
+    with pytest.raises(ValueError, match="capsules='pose'"):
+        nn.Sequential(small(routing=SOMRouting.thesis), top)(x)
+    net = nn.Sequential(small(), top)
+    net(x).scores.sum().backward()
     assert net[0].votes.weight.grad.any()
 
 

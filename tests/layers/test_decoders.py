@@ -38,8 +38,8 @@ def test_it_learns_an_image_for_each_capsule(kind):
 def test_it_takes_routed_but_not_the_shared_map(kind):
     decoder, capsules = kind(3, 4, (1, 5, 5), hidden=(4,)), torch.randn(2, 3, 4)
     assert torch.equal(decoder(Routed(torch.rand(2, 3), capsules)), decoder(capsules))
-    with pytest.raises(ValueError, match="Use PerSampleSOMRouting"):
-        decoder(SOMRouting(3, 4)(torch.randn(2, 5, 3, 4)))
+    with pytest.raises(ValueError, match="capsules='pose'"):
+        decoder(SOMRouting.thesis(3, 4)(torch.randn(2, 5, 3, 4)))
 
 
 @both

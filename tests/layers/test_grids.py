@@ -17,7 +17,6 @@ from somcaps import (
     CapsuleConv2d,
     CapsuleConv3d,
     CapsuleConvTranspose2d,
-    ConvCapsuleLayer,
     DynamicRouting,
     PerSampleSOMRouting,
     PrimaryCaps,
@@ -26,7 +25,7 @@ from somcaps import (
 )
 from tests.contract.support import EXHAUSTIVE, assert_near, step
 from tests.references import conv
-from tests.test_fixtures import FOLDER
+from tests.test_fixtures import FOLDER, on_flat_grid
 
 F64 = torch.float64
 CONVS = {1: CapsuleConv1d, 2: CapsuleConv2d, 3: CapsuleConv3d}
@@ -169,9 +168,7 @@ def test_a_vote_layer_of_your_own_takes_each_window():
     assert_close(own(x), tied(x))
 
 
-@pytest.mark.parametrize(
-    "cls", [CapsuleConv2d, CapsuleConvTranspose2d, functools.partial(ConvCapsuleLayer, (3, 4))]
-)
+@pytest.mark.parametrize("cls", [CapsuleConv2d, CapsuleConvTranspose2d])
 def test_each_child_takes_its_weight_into_every_window(cls):
     layer, x = cls(2, 3, SumRouting(4, 5), 3, 2, 1, dtype=F64), torch.randn(2, 3, 4, 2, 3, dtype=F64)
     for weights in (torch.rand(2, 3, 4, 2, dtype=F64), torch.rand(2, 3, 4, dtype=F64)):
@@ -207,20 +204,6 @@ def test_one_exported_program_takes_every_size():
         assert_close(program(images), net(images), atol=1e-4, rtol=1e-4)
 
 
-def test_a_layer_built_for_one_grid_refuses_another_with_as_many_children():
-    primary, images = PrimaryCaps(1, 2, 3, 3), torch.rand(1, 1, 6, 8)
-    first = ConvCapsuleLayer(primary.grid_size(6, 8), 2, 3, SumRouting(2, 3), 1)
-    expected = first(primary(images))
-    with pytest.raises(ValueError, match=r"in_grid=\(4, 6\), got one of \(6, 4\)"):
-        first(primary(images.mT))
-    with pytest.raises(ValueError, match=r"in_grid=\(6, 4\), got one of \(4, 6\)"):
-        ConvCapsuleLayer((6, 4), 2, 3, SumRouting(2, 3), 1)(expected)
-    primary.flatten = False
-    assert_close(first(primary(images)), expected)
-    with pytest.raises(ValueError, match=r"\(batch, 4, 6, 2, 3\), got \(1, 6, 4, 2, 3\)"):
-        first(primary(images.mT))
-
-
 def test_modules_and_state_that_version_0_1_stored_predict_as_before():
     path = FOLDER / "grids.pt"
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
@@ -228,14 +211,13 @@ def test_modules_and_state_that_version_0_1_stored_predict_as_before():
     with torch.serialization.safe_globals([(pkgutil.resolve_name(name), name) for name in names]):
         stored = torch.load(path, weights_only=True)
     rebuilt = nn.Sequential(
-        PrimaryCaps(1, 2, 3, 3),
-        ConvCapsuleLayer((4, 6), 2, 3, PerSampleSOMRouting(3, 4), (2, 3), (1, 2), (0, 1)),
-        ConvCapsuleLayer((3, 3), 3, 4, DynamicRouting(2, 5), 3, padding=1),
+        PrimaryCaps(1, 2, 3, 3, flatten=False),
+        CapsuleConv2d(2, 3, PerSampleSOMRouting(3, 4), (2, 3), (1, 2), (0, 1)),
+        CapsuleConv2d(3, 4, DynamicRouting(2, 5), 3, padding=1),
     )
     rebuilt.load_state_dict(stored["state"])
-    for net in (stored["net"], rebuilt):
-        assert_close(list(net(stored["images"])), stored["outputs"], atol=1e-5, rtol=1e-4)
-        assert "out_grid=(3, 3)" in repr(net)
+    for found in (stored["net"](stored["images"]), on_flat_grid(rebuilt, stored["images"])):
+        assert_close(list(found), stored["outputs"], atol=1e-5, rtol=1e-4)
     assert_close(stored["loss"](stored["outputs"][0], torch.tensor([0, 1])), stored["margin"])
     assert_close(stored["capsnet"](stored["images"]).scores, stored["logits"], atol=1e-4, rtol=1e-4)
 

@@ -72,9 +72,7 @@ def test_a_layer_that_returns_a_tensor_serves_too():
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="such as a CapsuleLayer, got SumRouting"):
         ResidualCapsules(SumRouting(3, 4))
-    with pytest.raises(TypeError, match="such as PerSampleSOMRouting, got SOMRouting"):
-        ResidualCapsules(CapsuleLayer(ReducedVotes(3, 4, 3, 4), SOMRouting(3, 4)))
-    with pytest.raises(ValueError, match="Use PerSampleSOMRouting"):
-        CapsuleNorm()(SOMRouting(3, 4)(torch.randn(2, 5, 3, 4)))
+    with pytest.raises(ValueError, match="capsules='pose'"):
+        CapsuleNorm()(SOMRouting.thesis(3, 4)(torch.randn(2, 5, 3, 4)))
     with pytest.raises(ValueError, match=r"output of layer must have shape \(2, 3, 4\), got \(2, 1, 4\)"):
         ResidualCapsules(CapsuleLayer(ReducedVotes(3, 4, 1, 4), SumRouting(1, 4)))(torch.randn(2, 3, 4))

@@ -74,3 +74,16 @@ def som_routing(votes, parents, mask=None, *, training=True, vote_norm=None, red
             for j, parent in enumerate(parents):
                 scores[b, j] += ballot[j] @ parent / (len(sample) if reduction == "mean" else 1)
     return scores, parents
+
+
+def poses(votes, parents, counts):
+    """Return the capsules ``(B, J, D)`` of votes that count ``counts`` ``(B, N)`` times, given the map."""
+    capsules = []
+    for sample, times in zip(votes, counts, strict=True):
+        for j, parent in enumerate(parents):
+            node = normalized(parent, "unit")
+            total = sum(count * vote[j % len(vote)] for vote, count in zip(sample, times, strict=True))
+            score = total @ node
+            size = torch.sigmoid(4 * score / (times.sum().sqrt() if times.any() else 1) - math.log(9))
+            capsules.append(size * normalized(node + total - score * node, "unit"))
+    return torch.stack(capsules).unflatten(0, (len(votes), -1))

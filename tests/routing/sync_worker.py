@@ -37,7 +37,7 @@ SPLITS = (4, 6, 8, 0)  # rank 0's share of 8 samples
 def build(seed=0, shared=False, fused=True, **options):
     torch.manual_seed(seed)
     votes = SharedVotes(5, 3, 2, 6) if shared else ReducedVotes(5, 3, 4, 6)
-    return CapsuleLayer(votes, SOMRouting(4, 6, **{"sync": True} | options), fused=fused).double()
+    return CapsuleLayer(votes, SOMRouting(4, 6, **options), fused=fused).double()
 
 
 def batches():
@@ -171,7 +171,7 @@ def eval_on_one_rank():
 
 def two_forwards(rule):
     torch.manual_seed(0)
-    routing = SOMRouting(4, 6, sync=True) if rule is None else PerSampleSOMRouting(4, 6, rule=rule)
+    routing = SOMRouting(4, 6) if rule is None else PerSampleSOMRouting(4, 6, rule=rule)
     layer = CapsuleLayer(ReducedVotes(5, 3, 4, 6), routing).double()
     twin = copy.deepcopy(layer)
     for call in (DistributedDataParallel(layer), twin):

@@ -21,7 +21,6 @@ def state(tmp_path):
 def test_it_brings_its_columns(state, options):
     router = SOMRouting(6, 2, **options)
     nn.Sequential(router).load_state_dict(state)
-    assert list(state) == ["0.parents"]
     assert torch.equal(router.parents, state["0.parents"])
     assert router.columns == ["a", "b"]
 
@@ -30,7 +29,7 @@ def test_it_brings_its_columns(state, options):
 def test_a_router_with_other_options_refuses_it_and_stays(state, change):
     router, [name] = SOMRouting(6, 2, **OPTIONS | change), change
     before = router.parents.clone()
-    with pytest.raises(RuntimeError, match=f"fitted with {name}=.*, and the router has {name}="):
+    with pytest.raises(RuntimeError, match=f"a map with {name}=.*, and the SOMRouting has {name}="):
         nn.Sequential(router).load_state_dict(state)
     assert torch.equal(router.parents, before)
     assert router.columns is None

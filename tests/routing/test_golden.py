@@ -24,7 +24,7 @@ def assert_matches(found, case, tolerance):
         assert (value - wanted).abs().max() <= tolerance * wanted.abs().max(), (name, case["options"])
 
 
-def layer_of(case, router=SOMRouting, dtype=torch.float32, **how):
+def layer_of(case, router=SOMRouting.thesis, dtype=torch.float32, **how):
     weight, parents = (torch.tensor(case[name], dtype=dtype) for name in ("weight", "parents"))
     columns, dim, children, child_dim = weight.shape
     votes = (SharedVotes if case["shared"] else ReducedVotes)(children, child_dim, columns, dim)

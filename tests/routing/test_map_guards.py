@@ -30,7 +30,7 @@ def points():
 
 
 def test_a_diverging_map_warns_is_counted_and_recovers():
-    routing = SOMRouting(64, 2, lr=100.0)
+    routing = SOMRouting.thesis(64, 2, lr=100.0)
     with pytest.warns(RuntimeWarning, match=r"diverges at lr=100.*parent_norm"):
         [routing(points()) for _ in range(300)]
     skipped = int(routing.skipped_updates)
@@ -48,7 +48,7 @@ def test_a_diverging_map_warns_is_counted_and_recovers():
 @pytest.mark.parametrize("options", [{}, {"parent_norm": "unit"}, {"radical": True}, {"sync": True}], ids=str)
 @pytest.mark.parametrize(("batch", "huge"), [(8, 1e10), (8, 1e30), (1, 1e15)])
 def test_one_huge_value_leaves_the_map_alone(votes, options, batch, huge):
-    layer, x = CapsuleLayer(votes(), SOMRouting(5, 16, **options)), squash(torch.randn(batch, 40, 8))
+    layer, x = CapsuleLayer(votes(), SOMRouting.thesis(5, 16, **options)), squash(torch.randn(batch, 40, 8))
     before, x[0, 5, 2] = layer.routing.parents.clone(), huge
     assert layer(x).scores.isfinite().all()
     assert_same(layer.routing.parents, before)
@@ -62,7 +62,7 @@ def test_one_huge_value_leaves_the_map_alone(votes, options, batch, huge):
     ids=str,
 )
 def test_data_that_is_large_throughout_moves_the_map(votes, options):
-    layer, x = CapsuleLayer(votes(), SOMRouting(5, 16, **options)), 1e7 * torch.randn(8, 40, 8)
+    layer, x = CapsuleLayer(votes(), SOMRouting.thesis(5, 16, **options)), 1e7 * torch.randn(8, 40, 8)
     mask = torch.rand(8, 40) < 0.1
     for _ in range(10):
         layer(x, mask)
@@ -73,7 +73,7 @@ def test_data_that_is_large_throughout_moves_the_map(votes, options):
 def test_a_huge_value_that_only_an_early_iteration_meets_is_noticed():
     # The first step turns parent 0 away from the huge vote, so that the second looks ordinary.
     routing, votes = (
-        SOMRouting(2, 2, iterations=2, thetas=(-1.0,), parent_norm="unit"),
+        SOMRouting.thesis(2, 2, iterations=2, thetas=(-1.0,), parent_norm="unit"),
         torch.rand(1, 50, 2, 2),
     )
     routing.parents.copy_(torch.eye(2))
@@ -84,7 +84,7 @@ def test_a_huge_value_that_only_an_early_iteration_meets_is_noticed():
 
 
 def test_a_map_that_starts_far_beyond_its_votes_comes_back():
-    routing = SOMRouting(1, 2, lr=0.5)
+    routing = SOMRouting.thesis(1, 2, lr=0.5)
     routing.parents.fill_(1e6)
     for _ in range(30):
         routing(points())
@@ -93,13 +93,13 @@ def test_a_map_that_starts_far_beyond_its_votes_comes_back():
 
 
 def test_votes_whose_scores_would_overflow_are_skipped_even_if_all_are_huge():
-    routing = SOMRouting(3, 4)
+    routing = SOMRouting.thesis(3, 4)
     assert routing(1e30 * torch.rand(2, 5, 3, 4)).scores.isfinite().all()
     assert routing.skipped_updates == 1
 
 
 def test_a_compiled_router_skips_the_same_updates():
-    eager = SOMRouting(3, 4)
+    eager = SOMRouting.thesis(3, 4)
     routing, votes = copy.deepcopy(eager), torch.randn(3, 2, 5, 3, 4)
     compiled, votes[1, 0, 0, :, 0] = torch.compile(routing, backend="eager", fullgraph=True), 1e12
     for each in votes:
@@ -114,7 +114,7 @@ class Halve(torch.nn.Module):
 
 
 def test_a_parametrized_map_refuses_to_move_and_serves_when_still():
-    routing, votes = SOMRouting(3, 4), torch.randn(2, 5, 3, 4)
+    routing, votes = SOMRouting.thesis(3, 4), torch.randn(2, 5, 3, 4)
     whole = routing.eval()(votes).scores
     register_parametrization(routing.train(), "parents", Halve())
     with pytest.raises(RuntimeError, match=r"parametrized.*parent_norm"):

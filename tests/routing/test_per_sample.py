@@ -64,7 +64,7 @@ def test_literal_rule_is_a_training_pass_of_som_routing_on_each_sample(seed):
     votes = torch.randn(4, 7, 1 if seed % 2 else 3, 4, dtype=torch.double)
     together = router(votes)
     for index, sample in enumerate(votes):
-        shared = SOMRouting(3, 4, **options).double()
+        shared = SOMRouting.thesis(3, 4, **options).double()
         shared.load_state_dict(router.state_dict())
         scores, capsules = shared(sample[None])
         torch.testing.assert_close(
@@ -88,7 +88,7 @@ def test_assignments_are_the_weights_behind_the_capsules():
 @pytest.mark.parametrize("iterations", [1, 2])
 def test_the_literal_rules_assignments_are_those_that_its_last_step_followed(iterations):
     router, votes = PerSampleSOMRouting(3, 4, rule="literal", iterations=iterations), torch.randn(1, 60, 1, 4)
-    shared = SOMRouting(3, 4, iterations=iterations - 1)
+    shared = SOMRouting.thesis(3, 4, iterations=iterations - 1)
     shared.load_state_dict(router.state_dict())
     shared(votes)
     assert torch.equal(router.assignments(votes), shared.assignments(votes))
@@ -141,7 +141,7 @@ def test_a_new_option_value_counts_or_is_refused_whole():
 def test_a_learnt_start_gets_the_gradient_of_the_reference(rule, shared):
     votes = TiedVotes(3, 4, 6, shared=shared) if shared else ReducedVotes(5, 3, 4, 6)
     router, children = PerSampleSOMRouting(4, 6, rule=rule, learn_start=True), 3 * torch.randn(3, 5, 3)
-    assert [name for name, _ in router.named_parameters()] == list(router.state_dict()) == ["parents"]
+    assert [name for name, _ in router.named_parameters()] == ["parents"]
     found = CapsuleLayer(votes, router)(children)
     mask = torch.ones(3, 5, dtype=torch.bool)
     wanted = per_sample_routing(votes(children), router.parents, mask, rule=rule)

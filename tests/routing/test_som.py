@@ -33,7 +33,7 @@ options = st.fixed_dictionaries(
 
 
 def router_with(parents, **options):
-    routing = SOMRouting(*torch.as_tensor(parents).shape, **options)
+    routing = SOMRouting.thesis(*torch.as_tensor(parents).shape, **options)
     routing.parents.copy_(torch.as_tensor(parents))
     return routing
 
@@ -49,7 +49,7 @@ def test_both_paths_equal_the_reference(values, shared, options, seed):
     child_dim, dim, m = torch.randint(2, 5, (3,)).tolist()
     options = {**options, "thetas": options["thetas"][:parents]}
     votes = (SharedVotes if shared else ReducedVotes)(children, child_dim, m - 1 if shared else parents, dim)
-    layer = CapsuleLayer(votes, SOMRouting(parents, dim, **options), dtype=F64)
+    layer = CapsuleLayer(votes, SOMRouting.thesis(parents, dim, **options), dtype=F64)
     x, weight, start = torch.randn(batch, children, child_dim, dtype=F64), votes.weight, layer.routing.parents
     if values == "negative":
         x, weight.data, start[:] = x.abs(), weight.abs(), -start.abs()
@@ -85,7 +85,7 @@ def test_a_step_worked_by_hand():
 
 
 def test_zero_votes_all_go_to_the_first_parent():
-    routing = SOMRouting(3, 2)
+    routing = SOMRouting.thesis(3, 2)
     before = routing.parents.clone()
     routing(torch.zeros(2, 5, 3, 2))
     assert routing.win_counts.tolist() == [10, 0, 0]
@@ -148,7 +148,7 @@ def test_an_update_too_large_for_the_map_is_skipped():
 
 
 def test_accumulation_steps_once_a_micro_batch_unless_frozen():
-    routing, halves = SOMRouting(3, 2, dtype=F64), torch.randn(2, 4, 5, 3, 2, dtype=F64)
+    routing, halves = SOMRouting.thesis(3, 2, dtype=F64), torch.randn(2, 4, 5, 3, 2, dtype=F64)
     twin, start = copy.deepcopy(routing), routing.parents.clone()
     for index, votes in enumerate(halves):
         twin.frozen = index == 0
@@ -178,10 +178,9 @@ def test_no_tensor_piles_up_over_a_thousand_steps():
     assert layer.routing.parents.grad_fn is None
 
 
-def test_the_state_dict_is_the_map_and_loading_restarts_the_counts():
+def test_loading_a_map_restarts_the_counts():
     routing = SOMRouting(3, 2)
     routing(torch.randn(4, 5, 3, 2))
-    assert list(routing.state_dict()) == ["parents"]
     routing.load_state_dict({}, strict=False)
     assert routing.win_counts.sum() == 20
     routing.load_state_dict({"parents": torch.ones(3, 2)})
@@ -195,7 +194,8 @@ def test_the_map_starts_uniform_on_minus_one_to_one():
 
 def test_setting_an_option_takes_effect_and_a_bad_one_changes_nothing():
     routing, votes = SOMRouting(3, 2), torch.randn(4, 5, 3, 2)
-    built = router_with(routing.parents, lr=0.25, thetas=(1.0, 0.5))
+    built = SOMRouting(3, 2, lr=0.25, thetas=(1.0, 0.5))
+    built.load_state_dict(routing.state_dict())
     routing.lr *= 0.25
     routing.thetas = [1, 0.5]
     with pytest.raises(ValueError, match="lr must be at least 0"):
@@ -207,7 +207,7 @@ def test_setting_an_option_takes_effect_and_a_bad_one_changes_nothing():
 def test_data_parallel_is_warned_against_while_the_map_moves():
     routing = SOMRouting(3, 2)
     # What torch.nn.parallel.replicate calls for each module, which itself needs GPUs.
-    with pytest.warns(UserWarning, match="DistributedDataParallel with sync=True"):
+    with pytest.warns(UserWarning, match="DistributedDataParallel"):
         routing._replicate_for_data_parallel()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -217,11 +217,11 @@ def test_data_parallel_is_warned_against_while_the_map_moves():
 @pytest.mark.parametrize("options", [{"winners": "tanh"}, {"radical": True, "use_similarity": True}], ids=str)
 def test_unstable_options_warn_unless_the_parents_are_normalised(options):
     with pytest.warns(UserWarning, match="parent_norm") as caught:
-        SOMRouting(3, 2, **options)
+        SOMRouting(3, 2, parent_norm=None, **options)
     assert caught[0].filename == __file__
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        SOMRouting(3, 2, parent_norm="unit", **options)
+        SOMRouting(3, 2, **options)
 
 
 @pytest.mark.parametrize(
@@ -245,6 +245,7 @@ def test_unstable_options_warn_unless_the_parents_are_normalised(options):
         ("vote_norm", True, ValueError),
         ("parent_norm", "l2", ValueError),
         ("reduction", "none", ValueError),
+        ("capsules", "poses", ValueError),
         ("frozen", 0, TypeError),
         ("sync", "yes", TypeError),
         ("dtype", torch.int64, TypeError),

@@ -29,6 +29,6 @@ def test_it_predicts_as_it_did_and_knows_its_classes():
 def test_it_goes_on_as_it_would_have_also_once_saved_in_the_present_format(data, tmp_path):
     shutil.copy(FOLDER / "checkpoint.pt", tmp_path)
     stop_early("--resume", "--out", tmp_path, "--data", data, "--device", "cpu", epochs=2)
-    assert [read(folder / "checkpoint.pt")["format"] for folder in (FOLDER, tmp_path)] == [1, 3]
+    assert [read(folder / "checkpoint.pt")["format"] for folder in (FOLDER, tmp_path)] == [1, 4]
     succeed("--resume", "--out", tmp_path, "--device", "cpu")
     assert metrics(tmp_path)["train_losses"] == pytest.approx(read(FOLDER / "outputs.pt")["losses"], rel=1e-3)

@@ -1,85 +1,13 @@
-"""What users write: a `Votes` for the released interface, and a router that iterates or takes distances."""
-
-from functools import partial
+"""What users write: a router that iterates or takes distances."""
 
 import pytest
 import torch
 from torch import nn
 
 import somcaps as sc
-from somcaps.functional import length, normalize
+from somcaps.functional import length
 from somcaps.votes import SoftRule, StoredVotes
-from tests.contract.support import assert_near, ragged_mask, step
-
-
-class ReleasedVotes(sc.Votes):
-    """The abstract methods of 0.1 and 0.2 with their arguments, and one that was optional."""
-
-    def __init__(self, votes, mask):
-        super().__init__(votes.shape, mask, votes)
-        self.votes = votes
-
-    def similarity(self, parents):
-        return (self.votes * parents.unsqueeze(-3)).sum(-1)
-
-    def _weighted_sum(self, weights):
-        return (weights.unsqueeze(-1) * self.votes).sum(1)
-
-    def sum(self):
-        return self.votes.sum(1)
-
-    def total_similarity(self, parents):
-        return self.similarity(parents).sum(1)
-
-    def normalized(self, norm):
-        return ReleasedVotes(normalize(self.votes, norm), self.mask)
-
-    def detach(self):
-        return ReleasedVotes(self.votes.detach(), self.mask)
-
-    def tensor(self):
-        return self.votes
-
-
-class ReleasedStoredVotes(StoredVotes):
-    def similarity(self, parents):
-        return super().similarity(parents)
-
-
-class OwnVotes(nn.Module):
-    def __init__(self, kind):
-        super().__init__()
-        self.kind, self.inner = kind, sc.ReducedVotes(6, 3, 4, 5)
-
-    def forward(self, children):
-        return self.inner(children)
-
-    def lazy_votes(self, children, mask=None):
-        return self.kind(self.inner(children), mask)
-
-
-ROUTERS = [
-    sc.SOMRouting,
-    partial(sc.SOMRouting, metric="euclidean", vote_norm="tanh", lattice=(2, 2)),
-    sc.PerSampleSOMRouting,
-    partial(sc.PerSampleSOMRouting, metric="euclidean"),
-    partial(sc.PerSampleSOMRouting, rule="literal"),
-    partial(sc.DynamicRouting, detach=True),
-    *(sc.KMeansRouting, sc.VMFRouting, sc.EMRouting, sc.SumRouting, sc.SelfAttentionRouting),
-]
-
-
-@pytest.mark.parametrize("kind", [ReleasedVotes, ReleasedStoredVotes])
-@pytest.mark.parametrize("router", ROUTERS)
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_votes_class_for_the_released_interface_serves_every_router(kind, router, weighted):
-    layer, x = sc.CapsuleLayer(OwnVotes(kind), router(4, 5)).double(), torch.randn(3, 6, 3).double()
-    keywords = {"mask": ragged_mask(x)}
-    keywords |= {"weights": torch.rand(3, 6), "parent_mask": torch.rand(3, 4) < 0.7} if weighted else {}
-    start = {name: value.clone() for name, value in layer.state_dict().items()}
-    found, layer.fused = step(layer, (x,), **keywords), False
-    layer.load_state_dict(start)
-    assert_near(found, step(layer, (x,), **keywords))
+from tests.contract.support import assert_near, step
 
 
 class Iterating(sc.Router):
