@@ -101,7 +101,7 @@ def _named(
 
 
 OPTIONS = _named(
-    SOMRouting,
+    SOMRouting.thesis,
     [
         {},
         {"iterations": 0},

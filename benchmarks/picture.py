@@ -13,7 +13,7 @@ def main() -> None:
         torch.tensor([26, 11, 11]), 0
     )
     votes = (centres + 0.15 * torch.randn_like(centres))[None, :, None]
-    router = SOMRouting(3, 2, lr=2.0)
+    router = SOMRouting.thesis(3, 2, lr=2.0)
     before = torch.tensor([[0.3, 0.6], [-0.7, 0.0], [0.45, -0.5]])
     router.parents.copy_(before)
     won = router.assignments(votes)[0].argmax(1)

@@ -60,8 +60,8 @@ def sparse_inference(
     The layers run in eval mode. Their weights, gradients, buffers and modes are left as they were.
     They must treat each sample by itself, since samples leave the batch as they converge.
 
-    A `SOMRouting` top layer has the same capsules for every sample, so its prediction is taken to be
-    the direction of each parent with the length ``max(score, 0)``.
+    A top layer with ``capsules="map"`` has the same capsules for every sample, so its prediction is taken
+    to be the direction of each parent with the length ``max(score, 0)``.
 
     Args:
         layers: A `torch.nn.Sequential`, a sequence of modules, or one module. A layer ends at each module

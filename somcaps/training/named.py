@@ -86,6 +86,6 @@ def named_settings(name: str, dataset: str, model: str | None, routing: str | No
     settings = RECIPES[name][dataset]
     if (name, dataset) == ("best", "cifar10") and model in (None, "photo"):
         return settings | _PHOTOS
-    if name == "thesis" and routing in (None, "som"):  # the router's own defaults, which `ROUTERS` changes
+    if name == "thesis" and routing in (None, "som"):  # the thesis's router, in any net
         return settings | {"options": {"parent_norm": None, "reduction": "mean"}}
     return dict(settings)

@@ -21,7 +21,7 @@ from somcaps import (
 from somcaps.generative import sparse_inference
 from somcaps.models import conv_capsnet
 
-TOPS = [SumRouting, DynamicRouting, VMFRouting, PerSampleSOMRouting, SOMRouting]
+TOPS = [SumRouting, DynamicRouting, VMFRouting, PerSampleSOMRouting, SOMRouting, SOMRouting.thesis]
 LABELS = torch.tensor([0, 3, 1])
 
 
@@ -49,7 +49,7 @@ def images(dtype=torch.float32):
 def literal_energy(net, x, activities, wanted, penalty):
     first, second, top = activities
     predictions = [net.eval()[:4](x), net[4](first).capsules, net[5](second).capsules]
-    if isinstance(net[5].routing, SOMRouting):
+    if getattr(net[5].routing, "capsules", None) == "map":
         predictions[2] = net[5](second).scores.relu()[..., None] * normalize(predictions[2], dim=-1)
     energy = sum((z - f).square().sum((1, 2)) for z, f in zip(activities, predictions, strict=True))
     energy = energy + penalty * top.norm(dim=-1).sum(-1)
@@ -73,7 +73,7 @@ def test_without_target_or_penalty_it_is_the_forward_pass(top):
     net, x = stack(top).eval(), images()
     result = sparse_inference(net, x, penalty=0)
     assert_close(result.activities[:2], (net[:4](x), net[:5](x).capsules))
-    if top is SOMRouting:
+    if top == SOMRouting.thesis:
         assert_close(result.lengths, net(x).scores.relu())
     else:
         assert_close(result.activities[2], net(x).capsules)
@@ -93,7 +93,7 @@ def test_the_trace_is_the_literal_energy_and_falls(top):
 
 
 @pytest.mark.parametrize("labelled", [False, True])
-@pytest.mark.parametrize("top", [DynamicRouting, SOMRouting])
+@pytest.mark.parametrize("top", [DynamicRouting, SOMRouting.thesis])
 def test_stops_at_a_minimum_of_the_literal_energy(top, labelled):
     net, x = stack(top, SumRouting).double(), images(torch.float64)
     wanted = one_hot(LABELS, 4).double() if labelled else None
@@ -164,7 +164,7 @@ def test_restores_the_modes_after_an_error():
 
 
 def test_a_shared_map_on_top_gives_its_directions_and_no_negative_evidence():
-    top = CapsuleLayer(ReducedVotes(6, 4, 5, 3), SOMRouting(5, 3, reduction="sum")).eval()
+    top = CapsuleLayer(ReducedVotes(6, 4, 5, 3), SOMRouting.thesis(5, 3, reduction="sum")).eval()
     children = torch.randn(8, 6, 4)
     lengths = (top(children).scores - 0.25).relu()
     result = sparse_inference(top, children, penalty=0.5)
@@ -215,7 +215,7 @@ def test_an_empty_batch():
         ({"layers": []}, ValueError, "at least one module"),
         ({"layers": [squash]}, TypeError, "layers must be a module"),
         ({"layers": nn.Flatten()}, ValueError, r"last of layers.*\(3, 36\) from Flatten"),
-        ({"layers": stack(hidden=SOMRouting)}, ValueError, "PerSampleSOMRouting"),
+        ({"layers": stack(hidden=SOMRouting.thesis)}, ValueError, "capsules='pose'"),
         ({"x": images() * math.nan}, ValueError, "must be finite"),
         ({"target": torch.tensor([0, 4, 1])}, ValueError, "from 0 to 3, got 4"),
         ({"target": torch.tensor([0, 1])}, ValueError, r"target must have shape \(3\)"),

@@ -42,7 +42,7 @@ def operators(router, size, device, backend):
 
 @pytest.mark.parametrize("size", [USUAL, (64, 64, 8, 10, 8), (1, 1152, 8, 10, 16)], ids=str)
 @pytest.mark.parametrize(
-    ("router", "most"), [(sc.PerSampleSOMRouting, 16), (sc.DynamicRouting, 22), (sc.SOMRouting, 16)]
+    ("router", "most"), [(sc.PerSampleSOMRouting, 16), (sc.DynamicRouting, 22), (sc.SOMRouting.thesis, 16)]
 )
 def test_a_step_on_triton_takes_few_launches_and_reads_no_value(router, most, size, monkeypatch):
     monkeypatch.setattr(modes, "is_in_torch_dispatch_mode", lambda: False)  # so it sees inside our operators

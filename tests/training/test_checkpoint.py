@@ -116,7 +116,7 @@ def test_an_object_in_a_checkpoint_is_never_built(stopped, tmp_path):
 
 FIRST = "backbone.0.weight"
 EDITS = {
-    "newer": (lambda c: c.update(format=4), "has format 4, and this somcaps reads up to 3"),
+    "newer": (lambda c: c.update(format=5), "has format 5, and this somcaps reads up to 4"),
     "format": (lambda c: c.update(format="1"), "format must be an integer"),
     "unknown-setting": (lambda c: c["recipe"].update(colour=1), "colour"),
     "bad-setting": (lambda c: c["recipe"].update(epochs=0), "epochs must be at least 1"),

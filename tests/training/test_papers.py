@@ -40,7 +40,7 @@ def named(name, dataset="mnist", **changes):
 def test_the_thesis_s_net_has_its_size_its_start_and_raw_mean_scores():
     net = named("thesis", "smallnorb").build((2, 48, 48), 5)
     assert sum(p.numel() for p in net.parameters()) == 670_528  # the thesis rounds it to 670,500
-    assert repr(net.head.routing) == repr(somcaps.SOMRouting(5, 8))
+    assert repr(net.head.routing) == repr(somcaps.SOMRouting.thesis(5, 8))
     assert type(net.scale) is nn.Identity
     for conv in (net.backbone[0], net.backbone[2], net.primary.conv):
         bound = math.sqrt(6 / ((conv.in_channels + conv.out_channels) * math.prod(conv.kernel_size)))
