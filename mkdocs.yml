@@ -19,6 +19,7 @@ nav:
       - Route a set: sets.md
       - Route a grid: grids.md
       - Map your data: maps.md
+      - Share a map as a page: explorer.md
       - Quantise with a map: codebook.md
       - Classify your images: your-images.md
       - Retrieve by interests: interests.md

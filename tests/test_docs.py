@@ -99,7 +99,7 @@ def train_briefly(page, folder):
 
 
 def write_made_up_cells(page, folder):
-    pandas, _, _ = map(pytest.importorskip, ("pandas", "sklearn", "bokeh"))
+    pandas, _, _ = map(pytest.importorskip, ("pandas", "sklearn", "itables"))
     kinds, noise = np.arange(300) % 3, np.random.default_rng(0).normal(size=(300, 3))
     cells = pandas.DataFrame(5 * np.eye(3)[kinds] + noise, columns=["CD4", "CD8", "CD19"])
     cells.assign(gate=cells.columns[kinds]).to_csv(folder / "cells.csv", index=False)
@@ -110,7 +110,8 @@ BEFORE = {
     "your-images.md": deploy_made_up_flowers,
     "training.md": train_briefly,
     "maps.md": write_made_up_cells,
-    "README.md": lambda page, folder: [pytest.importorskip(name) for name in ("pandas", "sklearn", "bokeh")],
+    "explorer.md": lambda page, folder: [pytest.importorskip(name) for name in ("sklearn", "itables")],
+    "README.md": lambda page, folder: [pytest.importorskip(name) for name in ("sklearn", "itables")],
 }
 AFTER = {
     "layers.md": lambda names, printed: names["accuracy"] > 0.9,

@@ -33,7 +33,7 @@ def texts(artists):
 
 @pytest.mark.slow
 def test_matplotlib_is_loaded_only_to_draw():
-    code = "import sys, somcaps; a = 'somcaps.plots' in sys.modules; import somcaps.plots; print(a, bool({'matplotlib', 'bokeh', 'sklearn'} & set(sys.modules)))"  # noqa: E501
+    code = "import sys, somcaps; a = 'somcaps.plots' in sys.modules; import somcaps.plots; print(a, bool({'matplotlib', 'itables', 'sklearn'} & set(sys.modules)))"  # noqa: E501
     printed = subprocess.check_output([sys.executable, "-c", code], encoding="utf-8")
     assert printed.split() == ["False", "False"]
 

@@ -1,143 +1,187 @@
-"""The page of `plots.explore`: its data, and how it behaves in a browser."""
+"""What `plots.explore` writes. test_page_in_browser.py has how the page behaves."""
 
-import io
+import base64
 import json
 import re
-import shutil
+import zlib
+from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
 
-from somcaps import maps, plots
+from somcaps import SOMQuantizer, maps, plots
 from tests.maps.tables import SelfOrganizingMap, blobs, frame
 
-pytest.importorskip("bokeh")
+pytest.importorskip("itables")
+pd = pytest.importorskip("pandas")
 
-X, GROUPS = blobs(400, gaps=0.1)
-#: As markup, a script or a formula, each would change or vanish.
-ODD = ["</script><!-- <b>bold</b>", "$$x^2$$ @value ${data} &amp;", "naïve 七 \\n\u2028'\""]
+X, GROUPS = blobs(60, gaps=0.1)
 
 
 def data_of(page):
-    return json.loads(re.search(r'id="data">(.*?)</script>', page.html)[1])
+    data = json.loads(re.search(r'id="data">(.*?)</script>', page.html)[1])
+    for part in ("layers", "rows"):
+        if isinstance(data[part], str):
+            data[part] = json.loads(zlib.decompress(base64.b64decode(data[part])))
+    return data
+
+
+def listed(data):
+    return dict(zip(data["header"], map(list, zip(*data["rows"], strict=True)), strict=True))
+
+
+def layers(data, part):
+    return {layer["name"]: layer for layer in data["layers"][part]}
+
+
+def numbers(layer):
+    return np.array(layer["values"], float)
 
 
 @pytest.fixture(scope="module")
-def table():
-    return frame(X).rename(columns={"a": ODD[0], "b": ODD[1]})
+def som():
+    return SelfOrganizingMap((3, 3), n_clusters=3, standardize=True, random_state=0).fit(frame(X))
 
 
-@pytest.fixture(scope="module")
-def som(table):
-    return SelfOrganizingMap((3, 3), n_clusters=3, standardize=True).fit(table)
-
-
-def test_rows_keep_their_index_and_clusters_their_names(som, table):
-    rows = table.iloc[::-1].rename(index="cell {}".format)
-    names = pytest.importorskip("pandas").Series(ODD)[::-1]
-    data = data_of(plots.explore(som, rows, details=rows.index.to_series(), names=names))
-    assert data["layers"]["map"][0]["classes"] == ODD
-    assert {row[0] == row[1] for node in data["rows"] for row in node} == {True}
-    with pytest.raises(ValueError, match="details must have the index of points"):
-        plots.explore(som, table[::-1], details=table["c"].rename("other"))
-
-
-def test_it_holds_each_nodes_profile_and_its_own_rows(som, table, tmp_path):
-    kinds, sizes = [ODD[group] if n % 3 else None for n, group in enumerate(GROUPS)], X[:, 2]
-    page = plots.explore(som, table, tmp_path / "map.html", details={"kind": kinds, "size": sizes})
+@pytest.mark.parametrize("form", [np.asarray, torch.tensor, frame, lambda X: frame(X, "polars")])
+def test_every_row_is_listed_exactly_with_its_place(som, form, tmp_path):
+    page = plots.explore(som, form(X), tmp_path / "map.html", names=["x", "y", "x"])
     assert (tmp_path / "map.html").read_bytes().decode() == page.html
-    data, best, novelty = data_of(page), maps.best_nodes(som, X), maps.novelty(som, X)
-    assert data["header"] == ["row", "kind", "size", *table.columns]
-    values = np.array([layer["values"] for layer in data["layers"]["columns"]])
-    np.testing.assert_allclose(values.T, som.nodes_, atol=1e-3)
-    kind, size = data["layers"]["details"]
-    for node, rows in enumerate(data["rows"]):
-        own = np.flatnonzero(best == node)
-        assert [int(row[0]) for row in rows] == own[novelty[own].argsort()][:100].tolist()
-        for row in rows:
-            assert row[1] == (kinds[int(row[0])] or "")
-            np.testing.assert_allclose([float(cell or "nan") for cell in row[3:]], X[int(row[0])], 1e-6)
-        if len(own) > 20:
-            assert size["values"][node] == pytest.approx(np.nanmean(sizes[own]), abs=1e-3)
-            group, shown = np.bincount(GROUPS[own]).argmax(), kind["values"][node]
-            assert (None if shown is None else kind["classes"][shown]) == (ODD[group] if group else None)
+    rows = listed(data_of(page))
+    assert rows["row"] == list(range(len(X)))
+    np.testing.assert_array_equal(np.array([rows[name] for name in "abcd"], float).T, X)
+    assert rows["cell"] == maps.best_nodes(som, X).tolist()
+    assert rows["cluster"] == [["x (0)", "y", "x (2)"][each] for each in som.predict(frame(X))]
+    np.testing.assert_allclose(rows["distance from cell"], maps.novelty(som, X))
 
 
-def test_details_of_another_length_are_named(som, table):
-    with pytest.raises(ValueError, match=r"each of the 400 points, got shape \(2,\) in the column 'details'"):
-        plots.explore(som, table, details=["a", "b"])
+def test_figures_are_those_of_each_node_each_cluster_and_the_table(som):
+    # One large value must not coarsen the rest, and close values must stay apart.
+    more = {"income": np.array([18.5, 509, 9e8])[GROUPS], "year": 1987 + X[:, 0] / 10}
+    kinds = np.array(["u", "v", None, ""], object)[np.random.default_rng(0).integers(4, size=len(X))]
+    data = data_of(
+        plots.explore(som, frame(X), details=more | {"kind": kinds, "id": list(map(str, X[:, 0]))})
+    )
+    best, clusters = maps.best_nodes(som, X), som.predict(frame(X))
+    groups = [*(best == node for node in range(9)), *(clusters == at for at in range(3)), best >= 0]
+    assert data["sizes"] == [group.sum() for group in groups]
+    found = layers(data, "columns") | layers(data, "details")
+    for name, column in frame(X).assign(**more).items():
+        means = np.array([column[group].mean() for group in groups])
+        np.testing.assert_allclose(numbers(found[name]), means, rtol=1e-6 if name == "year" else 1e-3)
+    for at, group in enumerate(groups):
+        shares = pd.Series([kind for kind in kinds[group] if kind]).value_counts(normalize=True)
+        value = found["kind"]["values"][at]
+        assert (
+            value is None
+            if shares.empty
+            else shares[value] == shares.max() == found["kind"]["shares"][str(at)]
+        )
+    assert "id" not in found
+    smoothed = [numbers(layer) for layer in data["layers"]["smoothed"]]
+    np.testing.assert_allclose(np.transpose(smoothed), som.nodes_, rtol=1e-3)
+
+
+ID = 6912345678901
+
+
+@pytest.mark.parametrize(
+    ("column", "want", "kind"),
+    [
+        (pd.array([ID, None], "Int64"), [ID, None], "commonest"),
+        ([ID, None], [ID, None], "commonest"),
+        ([2**63 + 1, None], [str(2**63 + 1), None], "commonest"),
+        (np.array([-(2**60) - 1, 1]), [str(-(2**60) - 1), "1"], "commonest"),
+        ("polars", [str(2**60 + 1), None], "commonest"),
+        ([1.0, None], [1, None], "mean"),
+        ([Decimal("0.1"), pd.NA], [0.1, None], "mean"),
+        (pd.array([0.1, None], "Float32"), [0.1, None], "mean"),
+        (np.array([0.1, -np.inf], "f4"), [0.1, "-inf"], "mean"),
+        (np.array([1e200, 1e-200]), [1e200, 1e-200], "mean"),
+        (torch.tensor([3, 4]), [3, 4], "commonest"),
+        ([None, None], [None, None], "commonest"),
+        ([True, None], ["True", None], "commonest"),
+        (["None", "x" * 900], ["None", "x" * 900], "commonest"),
+        (pd.Categorical(["007", None]), ["007", None], "commonest"),
+        (pd.Categorical([ID, None]), [str(ID), None], "commonest"),
+        (pd.to_datetime(["2020-02-29", None]), ["2020-02-29", None], "commonest"),
+        ([date(2020, 2, 29), None], ["2020-02-29", None], "commonest"),
+    ],
+)
+def test_a_detail_keeps_its_values(som, column, want, kind):
+    if isinstance(column, str):
+        column = pytest.importorskip("polars").Series([2**60 + 1, None])
+    data = data_of(plots.explore(som, X[:2], details=column))
+    assert listed(data)["details"] == want
+    assert layers(data, "details")["details"]["kind"] == kind
+
+
+def test_no_column_loses_its_name_or_its_place():
+    table = pd.DataFrame(X, columns=[1987, 1993, 2011, 2020], index=pd.Index(X[:, 0], name="key"))
+    details = pd.concat([table[1987], 2 * table[1993], table[2011].rename("cell")], axis=1)
+    data = data_of(plots.explore(SelfOrganizingMap((2, 2)).fit(table), table, details=details))
+    years = ["1987", "1993", "2011", "2020"]
+    assert data["header"] == ["key", "cell (map)", "distance from cell", "1993 (details)", "cell", *years]
+    assert list(layers(data, "columns")) == list(layers(data, "smoothed")) == years
+    assert listed(data)["1993 (details)"] == (2 * X[:, 1]).tolist()
+    assert listed(data)["key"] == X[:, 0].tolist()
+
+
+def test_a_pipeline_shows_the_users_own_columns():
+    from sklearn.compose import make_column_transformer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+    table = frame(X).assign(kind=np.array(list("uvw"))[GROUPS])
+    steps = make_column_transformer((OneHotEncoder(), ["kind"]), remainder=StandardScaler())
+    som = make_pipeline(steps, SelfOrganizingMap((3, 3), n_clusters=3, random_state=0)).fit(table)
+    data = data_of(plots.explore(som, table))
+    assert listed(data)["kind"] == table["kind"].tolist()
+    assert listed(data)["cluster"] == list(map(str, som.predict(table)))
+    means = table["a"].groupby(som.predict(table)).mean()
+    np.testing.assert_allclose(numbers(layers(data, "columns")["a"])[9:12], means, rtol=1e-3)
+
+
+def test_a_wide_codebook_lists_every_column():
+    points = torch.randn(30, 60).bfloat16().requires_grad_()
+    rows = listed(data_of(plots.explore(SOMQuantizer(60, (2, 2)), points)))
+    assert torch.equal(torch.tensor([rows[f"column {at}"] for at in range(60)]).T, points.float())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"details": ["a", "b"]}, r"each of 60 points, got shape \(2,\) in the column 'details'"),
+        ({"details": X}, r"got shape \(60, 4\)"),
+        ({"details": frame(X)["c"][::-1]}, "details must have the index of points"),
+        ({"names": ["one"]}, "names must be a sequence of 3"),
+        ({"points": frame(X[:0])}, "at least one point"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(som, options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        plots.explore(som, **{"points": frame(X), "path": tmp_path / "map.html", **options})
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.slow
 def test_a_million_rows_make_under_ten_megabytes(tmp_path):
-    rows = np.random.default_rng(0).random((1_000_000, 7), dtype="f4")
-    router = maps.fit_map(rows[:5000], (30, 30))
-    page = plots.explore(router, rows, tmp_path / "map.html", details=["<七>" * 40] * len(rows))
-    assert (tmp_path / "map.html").stat().st_size < 10e6
-    assert sum(data_of(page)["hits"]) == len(rows)
-    assert all(data_of(page)["rows"])
-
-
-@pytest.fixture
-def tab():
-    """A browser's tab with no network, in which nothing may go wrong or be fetched."""
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("needs Chromium or Chrome on the path")
-    flags = [
-        "--disable-gpu",
-        "--disable-quic",
-        "--disable-background-networking",
-        "--disable-component-update",
-    ]
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=flags)
-        tab, faults = browser.new_page(offline=True, viewport={"width": 1100, "height": 900}), []
-        tab.on("pageerror", faults.append)
-        tab.on("request", lambda request: request.url.startswith("file:") or faults.append(request.url))
-        yield tab
-        browser.close()
-    assert not faults
+    points = np.random.default_rng(0).random((1_000_000, 20))
+    som = SelfOrganizingMap((30, 30), random_state=0).fit(points[:5000])
+    data = data_of(plots.explore(som, points, tmp_path / "map.html", details=["<七>" * 40] * len(points)))
+    assert 9e6 < (tmp_path / "map.html").stat().st_size < 10e6
+    rows, hits = listed(data), maps.hit_map(som, points).ravel()
+    assert data["sizes"] == [*hits, len(points)]
+    assert set(rows["cell"]) == set(np.flatnonzero(hits))
+    assert np.mean(rows["row"]) == pytest.approx(len(points) / 2, rel=0.02)
+    assert rows["column 19"] == points[rows["row"], 19].tolist()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("notebook", [False, True])
-def test_in_a_browser_it_recolours_and_shows_a_clicked_node(som, table, tab, notebook, tmp_path):
-    page = plots.explore(som, table, tmp_path / "map.html", details=np.array(ODD)[GROUPS])
-    if notebook:
-        (tmp_path / "map.html").write_text(f'<meta charset="utf-8">{page._repr_html_()}', encoding="utf-8")
-    tab.goto((tmp_path / "map.html").as_uri())
-    view = tab.frame_locator("iframe") if notebook else tab
-    view.locator("#legend span").first.wait_for()
-    options = view.locator("#colour option").all_text_contents()
-    assert options == ["cluster", "hits", "U-matrix", *table.columns, "details"]
-
-    box, step = view.locator("#map").bounding_box(), 120  # pixels from one cell to the next
-    places = [(70 + step * (node % 3), 100 + step * (node // 3)) for node in range(9)]
-
-    def colours(name):
-        view.locator("#colour").select_option(index=options.index(name))
-        tab.wait_for_timeout(1500)
-        picture = Image.open(io.BytesIO(view.locator("#map").screenshot())).convert("RGB")
-        return np.array([picture.getpixel(place) for place in places])
-
-    alike = (colours("cluster")[:, None] == colours("cluster")).all(2)
-    assert (alike == (som.node_clusters_[:, None] == som.node_clusters_)).all()
-    for name, values in [(ODD[1], som.nodes_[:, 1]), ("hits", som.hits_)]:
-        green = colours(name)[:, 1]  # which rises all along the palette
-        assert np.corrcoef(green, values)[0, 1] > 0.98
-    colours("details")
-    assert view.locator("#legend span").all_text_contents() == sorted(ODD)
-
-    node = int(som.hits_.argmax())
-    tab.mouse.click(box["x"] + places[node][0], box["y"] + places[node][1])
-    view.locator("#rows td").first.wait_for()
-    assert view.locator("#node").text_content() == f"Node {node} (row {node // 3}, column {node % 3})"
-    assert view.locator("#profile th").all_text_contents()[-4:] == list(table.columns)
-    profile = view.locator("#profile td:nth-child(2)").all_text_contents()[-4:]
-    np.testing.assert_allclose(np.array(profile, float), som.nodes_[node], atol=1e-3)
-    assert view.locator("#rows td").all_text_contents() == [
-        x for row in data_of(page)["rows"][node] for x in row
-    ]
-    assert view.locator("main b, #rows b").count() == 0
+def test_a_large_embedding_gives_way_to_its_texts():
+    texts = [f"text {at}" for at in range(6000)]
+    data = data_of(plots.explore(SOMQuantizer(300, (2, 2)), torch.randn(6000, 300), details=texts))
+    assert listed(data)["details"] == texts
+    assert data["omitted"] == 300
