@@ -144,6 +144,21 @@ def test_a_pipeline_shows_the_users_own_columns():
     np.testing.assert_allclose(numbers(layers(data, "columns")["a"])[9:12], means, rtol=1e-3)
 
 
+def test_a_pipeline_may_start_from_texts_or_a_sparse_table():
+    from sklearn.decomposition import TruncatedSVD
+    from sklearn.feature_extraction.text import HashingVectorizer
+    from sklearn.pipeline import make_pipeline
+
+    texts = pd.Series([f"{a} {b}" for a in ("red", "blue", "green") for b in ("cat", "dog")], name="review")
+    steps = HashingVectorizer(n_features=2**17), TruncatedSVD(2, n_iter=1, random_state=0)
+    som = make_pipeline(*steps, SelfOrganizingMap((2, 2), random_state=0)).fit(texts)
+    page = plots.explore(som, texts)
+    assert listed(data_of(page))["review"] == texts.tolist()
+    assert len(page.html) < 1.1e6
+    rows = listed(data_of(plots.explore(som[1:], som[0].transform(texts))))
+    np.testing.assert_allclose(rows["column 1"], som[:2].transform(texts)[:, 1])
+
+
 def test_a_wide_codebook_lists_every_column():
     points = torch.randn(30, 60).bfloat16().requires_grad_()
     rows = listed(data_of(plots.explore(SOMQuantizer(60, (2, 2)), points)))

@@ -18,6 +18,8 @@ from somcaps.plots.page._table import Table
 
 # Details that are integers with no more values than this are categories.
 _FEW = 20
+# More of the nodes' own values than this, as for a whole vocabulary, would swell the page.
+_MOST_SMOOTHED = 500_000
 
 
 def describe(som: Map, table: Table) -> dict[str, Any]:
@@ -30,6 +32,8 @@ def describe(som: Map, table: Table) -> dict[str, Any]:
     sizes, (names, values) = _totals(parts), som.shown()
     if som.prepare is None:
         names = list(table.features)
+    if values.size > _MOST_SMOOTHED:
+        names, values = [], values[:, :0]
     own = [
         _numbers("number of rows", "count", sizes[:nodes]),
         _numbers("distance to neighbours", "distance", drawing.array(maps.u_matrix(som)).ravel()),

@@ -43,7 +43,9 @@ def read(som: Map, points: Any, details: Any, names: Any) -> Table:
     others = [(name, column) for name, column in others if not column.equals(features.get(str(name)))]
     extra = _named(others, taken, "details")
     levels = (pd.RangeIndex(len(nodes)) if index is None else index).to_frame().items()
-    labels = _named([(name or "row", level) for name, level in levels], taken, "index")
+    labels = _named(
+        [(name if isinstance(name, str) else "row", level) for name, level in levels], taken, "index"
+    )
     return Table(labels, _named(list(places.items()), taken, "map"), extra, features, nodes, clusters, named)
 
 
@@ -62,8 +64,12 @@ def _named(columns: list[tuple[Any, Any]], taken: set[str], mark: str) -> dict[s
 def _numbered(som: Map, points: Any) -> list[tuple[Any, Any]]:
     if isinstance(points, Tensor):  # NumPy has no bfloat16
         points = (points.float() if points.element_size() < 4 else points).numpy(force=True)
-    columns, names = np.atleast_2d(np.asarray(points).T), som.columns if som.prepare is None else ()
-    return [(names[at] if names else f"column {at}", column) for at, column in enumerate(columns)]
+    elif hasattr(points, "tocsr") and som.prepare is not None:  # too wide to list until it is reduced
+        points = np.asarray(som.prepare(points))
+    frame = pd.DataFrame(points, copy=False)
+    if som.columns and som.prepare is None:
+        return _columns(frame.set_axis(som.columns, axis=1))
+    return [(name if isinstance(name, str) else f"column {name}", column) for name, column in frame.items()]
 
 
 def _columns(table: Any) -> list[tuple[Any, Any]]:

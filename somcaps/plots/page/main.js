@@ -57,5 +57,5 @@ controls.query.oninput = ({target}) => {
 byId("clear").onclick = () => update({query: "", group: ALL});
 startMap(view, group => update({group}));
 startClusters(view, group => update({group}));
-const first = {colour: data.clusters.length ? 0 : data.layers.map.length, group: ALL, query: "", zoom: 1};
-update(history.state?.[source.length] ?? first);
+const colour = data.clusters.length ? 0 : Math.min(data.layers.map.length, layers.length - 1);
+update(history.state?.[source.length] ?? {colour, group: ALL, query: "", zoom: 1});

@@ -17,16 +17,21 @@ const columns = data.header.map((name, at) => ({
   title: asText(name),
   data: (row, purpose) => purpose === "display" ? asText(shown(row[at])) : row[at],
 }));
-const note = `from a sample of ${data.rows.length} of ${data.sizes[ALL]} rows`;
-if (sampled) columns.push({data: () => note, visible: false});
 
-const header = (_, at) => harmless(data.header[at] ?? "sampled");
+// Reading whole rows is many times as fast as DataTables' own way, which is cell by cell.
+function fill(file) {
+  const note = sampled ? [`from a sample of ${data.rows.length} of ${data.sizes[ALL]} rows`] : [];
+  const header = sampled ? [...data.header, "sampled"] : data.header;
+  file.headerStructure = [header.map(name => ({title: harmless(name)}))];
+  file.body = table.rows({order: "applied"}).data().toArray().map(row => [...row.map(harmless), ...note]);
+}
+
 const download = {
   extend: "csvHtml5",
   text: "Download these rows as CSV",
   filename: () => byId("listed").textContent.replace(/[^\p{L}\p{N},]+/gu, "-").slice(0, 60),
   bom: true,
-  exportOptions: {orthogonal: "export", format: {header, body: harmless}},
+  exportOptions: {rows: () => false, customizeData: fill},
 };
 
 export const table = new DataTable("#rows", {
