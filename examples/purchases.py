@@ -150,7 +150,7 @@ def _table(reading: Reading, start: int, header: list[str], given: Given, time_f
 
 
 def _lines(reading: Reading) -> Histories:
-    rows = [(line, [cell for cell in cells if cell]) for line, cells in reading.rows()]
+    rows = [(line, [cell for cell in cells if cell]) for line, cells in reading.chosen().rows()]
     if all(len(cells) <= 2 for _, cells in rows):  # one mark after the user, and another between the items
         rows = [(line, [cells[0], *" ".join(cells[1:]).replace(",", " ").split()]) for line, cells in rows]
     histories: Histories = {}
@@ -172,7 +172,7 @@ def read(
         for reading in ways:
             for line, cells in reading.start(20):  # a title may stand above the header
                 if len({_column(cells, role, given[role]) for role in ("user", "item")} - {None}) == 2:
-                    return _table(reading, line, cells, given, time_format)
+                    return _table(reading.chosen(), line, cells, given, time_format)
         if any(given.values()):
             raise ValueError(
                 f"found no columns for --user and --item in {[row for _, row in ways[0].start(1)]}"

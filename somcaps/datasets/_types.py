@@ -8,6 +8,8 @@ from torch import Tensor
 
 from somcaps._checks import one_line
 
+ONE_LABEL = "somcaps trains classifiers, with one label an image, and does no regression or multi-label task"
+
 
 class Message(Exception):
     """One printable line, and under it a line for each of the ``details``."""

@@ -20,10 +20,10 @@ from somcaps.datasets._own.discovery import discover, from_dataset
 from somcaps.datasets._own.folders import images_under
 from somcaps.datasets._own.levels import Levels, OutOfRange, Unreadable
 from somcaps.datasets._own.pictures import fitted, is_image, reading_pictures, upright
-from somcaps.datasets._own.types import ONE_LABEL, TEST, TRAIN, VALIDATION, Collection, Example, clean, some
-from somcaps.datasets._types import DataError, Dataset, Message
+from somcaps.datasets._own.types import TEST, TRAIN, VALIDATION, Collection, Example, Stream, clean, some
+from somcaps.datasets._types import ONE_LABEL, DataError, Dataset, Message
 
-__all__ = ["Collection", "Example", "as_label", "labelled", "own_classes", "unlabelled"]
+__all__ = ["Collection", "Example", "Stream", "as_label", "labelled", "own_classes", "unlabelled"]
 __all__ += ["Levels", "OutOfRange", "Unreadable", "fitted", "reading_pictures", "upright"]
 __all__ += ["TEST", "TRAIN", "VALIDATION", "Reading", "clean", "readings"]
 __all__ += ["CATALOGUE", "ONE_LABEL", "Message", "cache_root", "some"]

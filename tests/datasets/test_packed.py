@@ -45,7 +45,13 @@ def kaggle_idx(folder):
         write(folder / name, {name.replace("-idx", ".idx"): data})
 
 
+def savetxt(folder):
+    for name, part in HALVES.items():
+        np.savetxt(folder / f"mnist_{name}.csv", np.c_[LABELS, IMAGES.reshape(6, -1)][part])
+
+
 FORMS = {
+    "savetxt": savetxt,
     "torchvision": lambda folder: write(folder / "MNIST/raw", idx_files(), gzipped=True),
     "kaggle-idx": kaggle_idx,
     "kaggle-csv": lambda folder: write(folder, {f"mnist_{n}.csv": as_csv(p) for n, p in HALVES.items()}),
@@ -172,6 +178,34 @@ def test_a_pixel_is_never_taken_for_the_label(tmp_path, header, labels, column, 
 def test_a_doubt_about_the_label_names_the_flag(tmp_path, column, cause):
     with refused(path := pixel_table(tmp_path, [], TWO), cause):
         list(discover(path, column).parts["train"])
+
+
+@pytest.mark.parametrize(("cells", "cause"), [("", "'label' is empty"), ("x", "pass --label-column")])
+def test_no_other_column_is_taken_for_the_one_called_label(tmp_path, cells, cause):
+    labels = [f"{each},{cells}" for each in TWO]
+    path = pixel_table(tmp_path, ["category", "label", *PIXEL_NAMES], labels, last=False)
+    with refused(path, cause):
+        list(discover(path).parts["train"])
+    assert [each.label for each in discover(path, "category").parts["train"]] == TWO
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_whole_of_a_long_table_decides_its_encoding(tmp_path, encoding, recwarn):
+    # The only accents come after a mebibyte, and in UTF-8 the first lies across that boundary.
+    start, pixels = as_csv(slice(6)).ljust(2**20 - 1), ",0" * 81
+    path = write(tmp_path, {"a.csv": start + f"éclair{pixels}\nîle{pixels}".encode(encoding)}) / "a.csv"
+    assert [each.label for each in discover(path).parts["train"]][6:] == ["éclair", "île"]
+    assert ["gives 'éclair'" in str(each.message) for each in recwarn] == [True] * (encoding == "cp1252")
+
+
+def test_pixels_may_be_in_a_workbook(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in [["label", *PIXEL_NAMES], *np.c_[LABELS, IMAGES.reshape(6, -1)].tolist()]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    examples = list(discover(tmp_path).parts["train"])
+    assert [each.label for each in examples] == [str(label) for label in LABELS]
+    assert np.array_equal([each.picture[0] for each in examples], IMAGES)
 
 
 def test_named_pixels_may_stand_in_any_order_and_beside_other_columns(tmp_path):

@@ -42,6 +42,8 @@ FORMS = {
     "comment": "# exported today\n" + typed() + "# the end\n",
     "label-first": typed('"{1}",{0}', "class,image"),
     "more-columns": typed('7,{},"{}",ok,', "id,file,label,note,"),
+    "an-empty-category": typed('{},"{}",', "file,label,category"),
+    "fixed-width": typed('{}\0,"{}"') if sys.version_info >= (3, 11) else typed(),
     "twice": typed() * 2,
     "reversed": "\n".join(["file,label", *typed(header="").splitlines()[::-1]]),
     "no-suffix": typed(name=lambda file: file[:-4]),
@@ -69,8 +71,46 @@ def test_every_form_gives_the_same_examples(root, form):
 def test_so_does_excel_s_own_encoding_with_a_warning(root):
     # Latin-1 has neither of these two letters.
     (root / "labels.csv").write_text(typed().replace("brûlée", "œuf à 2 €"), "cp1252")
-    with pytest.warns(DataWarning, match="Windows-1252"):
-        assert listing(root) == [*EXPECTED[:-1], ("z.png", "crème, œuf à 2 €")]
+    with pytest.warns(DataWarning, match=r"Windows-1252, which gives 'é\.png'.*another encoding") as caught:
+        assert listing(root / "labels.csv") == [*EXPECTED[:-1], ("z.png", "crème, œuf à 2 €")]
+    assert len(caught) == 1
+
+
+def two_classes(folder, names, encoding):
+    rows = [f"{at}.png,{name}" for at, name in enumerate(names * 2)]
+    put(folder, *(f"{at}.png" for at in range(4)))
+    (folder / "labels.csv").write_text("\n".join(["file,label", *rows]), encoding)
+    return folder / "labels.csv"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    "names", [("20°C", "±1 ½"), ("5 €", "µm"), ("قطة", "كلب"), ("++", "??"), ("猫", "🐶")]
+)
+def test_unicode_is_never_taken_for_another_encoding(tmp_path, names, encoding):
+    assert {label for _, label in listing(two_classes(tmp_path, names, encoding))} == set(names)
+
+
+@pytest.mark.parametrize(("names", "encoding"), [(("кошка", "собака"), "cp1251"), (("ねこ", "犬"), "cp932")])
+def test_another_script_s_encoding_is_refused(tmp_path, names, encoding):
+    with refused(two_classes(tmp_path, names, encoding), "its encoding is not UTF-8"):
+        discover(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("header", "cell", "cause"),
+    [
+        ("file,label,writer", "", "'label' is empty"),
+        ("file,Label,category", "", "'Label' is empty"),
+        ("file,class,writer", "", "'class' is empty"),
+        ("file,label,category", "?", "could be in 'label', 'category'"),
+    ],
+)
+def test_no_other_column_stands_in_for_labels_that_are_yet_to_be_filled_in(root, header, cell, cause):
+    (root / "labels.csv").write_text(typed(f'{{}},{cell},"{{}}"', header), "utf-8")
+    with refused(root / "labels.csv", cause):
+        discover(root)
+    assert listing(root, label_column=header.split(",")[2]) == EXPECTED
 
 
 def test_so_does_a_workbook(root, monkeypatch):

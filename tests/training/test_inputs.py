@@ -92,7 +92,7 @@ def documented_prepare():
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_the_documented_server_prepares_pictures_as_predict_does(channels):
+def test_the_documented_function_prepares_pictures_as_predict_does(channels):
     prepare, shape = documented_prepare(), (channels, 9, 4)
     files = [
         data
@@ -136,7 +136,7 @@ def test_labels_that_are_no_classes_get_a_warning(names, doubt, recwarn):
     labels.warn_of_classes("data", Counter(names * 2), Recipe())
     said = [str(each.message) for each in recwarn]
     assert len(said) == bool(doubt)
-    assert all(doubt in each and "one label an image" in each and "loop of your own" in each for each in said)
+    assert all(doubt in each and "one label an image" in each and "no regression" in each for each in said)
 
 
 def test_classes_that_differ_by_case_or_a_full_stop_get_a_warning():
@@ -150,7 +150,7 @@ def test_classes_that_differ_by_case_or_a_full_stop_get_a_warning():
     ids=["floats", "lists", "multi-hot", "ages"],
 )
 def test_fit_refuses_measurements_and_lists(given):
-    with pytest.raises(DataError, match=r"one label an image.*loop of your own"):
+    with pytest.raises(DataError, match=r"one label an image.*no regression or multi-label"):
         fit(IMAGES, given, **SHORT)
 
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import IterableDataset
 
-from somcaps.datasets._own.types import ONE_LABEL, Example, Stream, clean
-from somcaps.datasets._types import DataError
+from somcaps.datasets._own.types import Example, Stream, clean
+from somcaps.datasets._types import ONE_LABEL, DataError
 
 MAX_CHANNELS = 16
 Names = Sequence[str] | None

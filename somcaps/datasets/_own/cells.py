@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -12,16 +14,19 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import TextIO
 
+import charset_normalizer
+
 from somcaps._extras import need
 from somcaps.datasets._own.types import clean
-from somcaps.datasets._reading import check_start, open_data
+from somcaps.datasets._reading import check_start, open_data, read_up_to
 from somcaps.datasets._types import DataError, DataWarning
 
 #: The line on which a row starts, and its cells.
 Row = tuple[int, list[str]]
 
-SUFFIXES = (".csv", ".tsv", ".xlsx")
-MAX_BYTES = 256 << 20
+SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".xlsx")
+MAX_BYTES = 2 << 30
+_RESAVE = "save it as UTF-8 (in Excel, as CSV UTF-8)"
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,21 @@ class Reading:
     delimiter: str = ""
     sheet: list[Row] | None = None
 
+    def chosen(self) -> "Reading":
+        """Return itself. Other encodings can pass for Windows-1252, so a warning then shows a word of it."""
+        if self.encoding == "cp1252":
+            with self.text() as text:
+                line = next(line for line in text if not line.isascii())
+            word = next(word for word in re.split(r'[,;|"\t\n]', line) if not word.isascii()).strip(" ")
+            found = f"is not UTF-8, so it is read as Windows-1252, which gives '{word[:60]}'"
+            doubt = f"if that is garbled, the file has another encoding, so {_RESAVE}"
+            warnings.warn(DataWarning(f"{self.path}: {found}; {doubt}"), stacklevel=2)
+        return self
+
     @contextmanager
     def text(self) -> Iterator[TextIO]:
         with open_data(self.path) as stream:
-            yield io.TextIOWrapper(stream, self.encoding, "replace")  # type: ignore[type-var]
+            yield io.TextIOWrapper(stream, self.encoding)  # type: ignore[type-var]
 
     def records(self, *, checked: bool = True) -> Iterator[Row]:
         """Yield every row as it stands in the file. A quote that would swallow other rows is an error."""
@@ -83,23 +99,23 @@ def _regularity(reading: Reading) -> int:
     return 0 if reading.delimiter == " " else max(((w - 1) * n for w, n in widths.items()), default=0)
 
 
-def readings(path: Path, *, sample: int | None = None) -> list[Reading]:
-    """Return the ways to read a file, the likeliest first. With ``sample``, its first bytes decide."""
-    from bs4 import UnicodeDammit
-
+def readings(path: Path) -> list[Reading]:
+    """Return the ways to read a file, the likeliest first."""
     with open_data(path) as stream:
-        data = stream.read(sample or MAX_BYTES + 1)
+        data = bytes(read_up_to(stream, MAX_BYTES + 1))
     check_start(path, data[:16])
     if len(data) > MAX_BYTES:
         raise DataError(f"{path}: over the limit of {MAX_BYTES >> 20} MiB for a table")
     if data.startswith(b"PK\x03\x04"):
         return [Reading(path, sheet=sheet) for sheet in _sheets(path, data)]
-    # In this order, since statistical detectors take some short UTF-8 tables for Excel's Windows-1252.
-    found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
-    encoding, text = found.original_encoding or "utf-8", found.unicode_markup or ""
-    if not sample and (found.contains_replacement_characters or not encoding.startswith("utf")):
-        warnings.warn(DataWarning(f"{path}: is not UTF-8, so it is read as {encoding.title()}"), stacklevel=2)
-    marks = [mark for mark in ",;\t| " if mark in text] or [","]
+    allowed = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    fitting = charset_normalizer.from_bytes(data, threshold=math.inf, cp_isolation=allowed)
+    # Not the detector's favourite, which for valid UTF-8 such as "20°C" can be Windows-1252.
+    found = min(fitting, key=lambda each: each.encoding == "cp1252", default=None)
+    # Read as Windows-1252, Cyrillic or Japanese has longer runs of accents than any Western word.
+    if found is None or (found.encoding == "cp1252" and re.search(rb"[\x80-\xff]{4}", data)):
+        raise DataError(f"{path}: its encoding is not UTF-8, UTF-16 or Windows-1252; {_RESAVE}")
+    encoding, marks = found.encoding, [mark for mark in ",;\t| " if mark in str(found)] or [","]
     return sorted((Reading(path, encoding, mark) for mark in marks), key=_regularity, reverse=True)
 
 

@@ -81,7 +81,7 @@ def _packed_in(folder: Path, label_column: str | None) -> Collection | None:
     if prefixes := {match[1] for path in folders + files if (match := IDX_NAME.fullmatch(Path(path).name))}:
         return read_idx_set(folder, prefixes)
     archives = [Path(file) for file in files if file.lower().endswith(".npz")]
-    tables = [Path(file) for file in files if file.lower().endswith((".csv", ".csv.gz", ".tsv"))]
+    tables = [Path(file) for file in files if file.lower().endswith(cells.SUFFIXES)]
     if not (archives or tables) or any(images_under(folder)):
         return None
     if len(archives) > 1:

@@ -18,7 +18,7 @@ from somcaps.datasets._idx import checksum, read_idx, stream_idx
 from somcaps.datasets._own.arrays import paired
 from somcaps.datasets._own.cells import Reading, readings
 from somcaps.datasets._own.pictures import is_image
-from somcaps.datasets._own.tables import LABEL_HEADS, key, split_of
+from somcaps.datasets._own.tables import LABEL_HEADS, key, label_columns, split_of
 from somcaps.datasets._own.types import TEST, TRAIN, Collection, Example, Stream, clean, some
 from somcaps.datasets._reading import find_file
 from somcaps.datasets._types import DataError, DataWarning
@@ -72,35 +72,37 @@ def read_idx_set(folder: Path, prefixes: set[str]) -> Collection:
 
 
 def _numbers(row: list[str]) -> int:
-    return sum(cell.replace(".", "", 1).isdigit() for cell in row)
+    return sum(bool(re.fullmatch(r"-?\d*\.?\d+\.?([eE][-+]?\d+)?", cell)) for cell in row)
 
 
 def _pixel_table(path: Path) -> Reading | None:
     """Return how to read the file, if its rows are long runs of numbers, and name no image."""
     with suppress(DataError):  # the reader of labels will say why
-        for reading in readings(path, sample=1 << 20) if path.suffix.lower() != ".xlsx" else ():
+        for reading in readings(path):
             rows = [row for _, row in reading.start(20)]
             runs = any(_numbers(row) >= max(_FEWEST_PIXELS, len(row) - 3) for row in rows)
             if runs and not any(is_image(cell) for row in rows for cell in row if not cell.isdigit()):
-                return reading
+                return reading.chosen()
     return None
 
 
 def _columns(path: Path, rows: list[list[str]], name: str | None) -> tuple[int, list[int], bool]:
     """Return the column of labels, those of the pixels in order, and whether the first row is a header."""
-    filled, heads = [at for at in range(len(rows[0])) if any(any(row[at : at + 1]) for row in rows)], rows[0]
+    heads, body = rows[0], rows[1:] or rows
+    filled = [at for at in range(len(heads)) if any(any(row[at : at + 1]) for row in body)]
     # The names of pixels differ only by their numbers. Unnamed, they are all numbers; pandas counts them.
-    stems = [re.sub(r"[\d.]+", "0", key(head)) for head in heads]
+    stems = [re.sub(r"\d+(e\d+)?", "0", key(head)) for head in heads]
     common, counted = Counter(stems).most_common(1)[0][0], [int(head) for head in heads if head.isdecimal()]
     titled = common != "0" or set(np.diff(counted)) == {1} or not LABEL_HEADS.isdisjoint(stems)
     others = [at for at in filled if stems[at] != common and stems.count(common) >= _FEWEST_PIXELS]
-    named = [at for at in filled if key(heads[at]) in ({key(name)} if name else LABEL_HEADS)]
-    if name and name.isdecimal():
-        named = [at for at in filled if at + 1 == int(name)]
+    if name:
+        named = [at for at in filled if key(name) == (str(at + 1) if name.isdecimal() else key(heads[at]))]
+    else:
+        named = label_columns(path, dict(enumerate(heads)), filled)
     last = Counter(row[filled[-1]] for row in rows if len(row) > filled[-1])
     # Labels take a few values, and none nearly always.
     could_be_last = len(last) <= len(rows) / 3 and max(last.values()) <= 0.6 * len(rows)
-    if not named and (name or len(others) > 1 or (could_be_last and not others)):
+    if len(named) != 1 and (named or name or len(others) > 1 or (could_be_last and not others)):
         got = f", got {name!r}" if name else ""
         raise DataError(f"{path}: pass --label-column, a column's name or its number from 1{got}")
     label = (named or others or filled)[0]
@@ -122,7 +124,8 @@ def _pixel_examples(table: Reading, label_column: str | None, names: dict[str, s
             continue
         if len(row) != len(first):
             raise DataError(f"{path}: line {line}: has {len(row)} cells, where the first has {len(first)}")
-        label = clean(row[column])
+        # numpy.savetxt writes the label 5 as 5.000000000000000000e+00.
+        label = re.sub(r"^\d\.\d+e\+\d\d$", lambda found: f"{float(found[0]):.15g}", clean(row[column]))
         try:
             pixels = np.array(pick(row), np.float32).reshape(1, side, side)
         except ValueError as error:

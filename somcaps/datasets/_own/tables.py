@@ -5,14 +5,15 @@ import re
 import sys
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
 from somcaps.datasets._own.cells import Reading, Row, readings
 from somcaps.datasets._own.folders import images_under
 from somcaps.datasets._own.pictures import is_image
-from somcaps.datasets._own.types import ONE_LABEL, SPLIT_NAMES, TRAIN, Collection, Example, clean, some
-from somcaps.datasets._types import DataError, DataWarning
+from somcaps.datasets._own.types import SPLIT_NAMES, TRAIN, Collection, Example, clean, some
+from somcaps.datasets._types import ONE_LABEL, DataError, DataWarning
 
 LABEL_HEADS = {"label", "labels", "class", "classes", "classname", "labelname", "category", "target"}
 _FILE_HEADS = {"file", "filename", "filenames", "filepath", "filepaths", "path", "image", "imageid", "id"}
@@ -26,6 +27,15 @@ class NoLabels(DataError):
 def key(head: str) -> str:
     """Return a column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", head.casefold())
+
+
+def label_columns(path: Path, header: dict[int, str], filled: Container[int]) -> list[int]:
+    """Return the filled columns whose names say that they hold labels. No other stands in for "label"."""
+    named = [at for at, head in header.items() if key(head) in LABEL_HEADS]
+    for at in [at for at in named if key(header[at]).startswith("label")] or named:
+        if at not in filled:
+            raise NoLabels(f"{path}: the column '{header[at]}' is empty; fill it in, or pass --label-column")
+    return [at for at in named if at in filled]
 
 
 def _cell(row: Row, column: int) -> str:
@@ -117,7 +127,7 @@ def _locate(path: Path, images: Images) -> tuple[list[Row], int]:
                 best = score, reading, column
     if not best[1]:
         raise NoLabels(f"{path}: no column names the images in {images.root}")
-    return list(best[1].rows()), best[2]
+    return list(best[1].chosen().rows()), best[2]
 
 
 def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
@@ -156,13 +166,15 @@ def _label_column(table: _Table, name: str | None, splits: list[int]) -> int:
         return found[0]
     width = max(len(cells) for _, cells in table.rows)
     values = {at: each for at in range(width) if at != table.files and any(each := table.values(at))}
-    found = [at for at in table.named(LABEL_HEADS) if at in values] or sorted(values.keys() - splits)
-    # A column that differs in every row, or in none, holds no classes.
-    found = [at for at in found if 1 < len(values[at]) < len(table.rows)] or found
+    header = {at: head for at, head in enumerate(table.header) if at != table.files}
+    found = label_columns(table.path, header, values) or sorted(values.keys() - splits)
+    # A column that differs in every row, or in none, holds no classes. A "label" of "?" may be yet to fill.
+    fewest = {at: 1 if key(header.get(at, "")) == "label" else 2 for at in found}
+    found = [at for at in found if fewest[at] <= len(values[at]) < len(table.rows)] or found
     if not found:
         raise NoLabels(f"{table.path}: names images, but has no column of labels")
     if len(found) > 1:
-        names = some(table.header[at] if at < len(table.header) else f"column {at + 1}" for at in found)
+        names = some(header.get(at) or f"column {at + 1}" for at in found)
         remedy = "pass --label-column" if table.header else "add a header, and pass --label-column"
         hint = [ONE_LABEL] if all(values[at] <= {"0", "1"} for at in found) else []
         raise DataError(f"{table.path}: ambiguous: the labels could be in {names}; {remedy}", hint)

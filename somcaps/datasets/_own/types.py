@@ -11,10 +11,6 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
-ONE_LABEL = (
-    "somcaps trains a classifier, with one label an image; for several labels or for measurements, use its "
-    "layers in a loop of your own, as docs/your-images.md shows"
-)
 
 
 class Example(NamedTuple):
@@ -53,7 +49,7 @@ class Collection:
 
 def clean(text: str) -> str:
     """Trim a name, and spell its spaces and accents one way: macOS stores an accent apart."""
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip("\ufeff\x1a").strip()
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip("\ufeff\x1a\0").strip()
 
 
 def some(names: Iterable[str], most: int = 5) -> str:
