@@ -133,6 +133,7 @@ def tiny_backbone(folder, kind, **preprocessor):
     options = {
         "vit": small | {"intermediate_size": 16, "hidden_dropout_prob": 0.1},
         "dinov2_with_registers": small | {"mlp_ratio": 1, "num_register_tokens": 9},
+        "dinov3_vit": small | {"intermediate_size": 16, "num_register_tokens": 2},
         "resnet": {"embedding_size": 8, "hidden_sizes": [16], "depths": [1], "layer_type": "basic"},
         "swin": {"embed_dim": 4, "depths": [1, 1], "num_heads": [1, 1], "window_size": 2, "image_size": 16},
         "bert": {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 4},

@@ -24,6 +24,7 @@ from tests.training.support import (
 )
 
 transformers = pytest.importorskip("transformers")
+AutoImageProcessor = pytest.importorskip("transformers.models.auto.image_processing_auto").AutoImageProcessor
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +72,7 @@ def test_a_backbone_gets_what_its_own_processor_gives(hub, tmp_path, settings):
     (folder / "preprocessor_config.json").write_text(json.dumps(settings), encoding="utf-8")
     found, size = backbone.download(str(folder), None, True)
     pixels, seen = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8), []
-    expected = transformers.AutoImageProcessor.from_pretrained(folder)(
-        Image.fromarray(pixels), return_tensors="pt"
-    )
+    expected = AutoImageProcessor.from_pretrained(folder)(Image.fromarray(pixels), return_tensors="pt")
     again = backbone.rebuild(found.description, frozen=True)
     again.model.register_forward_pre_hook(
         lambda *call: seen.append(call[2]["pixel_values"]), with_kwargs=True
@@ -82,11 +81,45 @@ def test_a_backbone_gets_what_its_own_processor_gives(hub, tmp_path, settings):
     torch.testing.assert_close(seen[0], expected["pixel_values"].float(), atol=1e-4, rtol=1e-4)
 
 
+# As the hub has it, but for the statistics and the size.
+DINOV3 = {"image_processor_type": "DINOv3ViTImageProcessorFast", "size": SQUARE, "resample": 2}
+DINOV3 |= dict.fromkeys(("default_to_square", "do_normalize", "do_rescale", "do_resize"), True)
+DINOV3 |= dict.fromkeys(("crop_size", "device", "do_center_crop", "do_convert_rgb", "return_tensors"))
+
+
+def test_dinov3_needs_no_torchvision(tmp_path):
+    found, size = backbone.download(str(tiny_backbone(tmp_path, "dinov3_vit", **DINOV3)), None, True)
+    assert (size, found(torch.rand(2, 3, *size)).shape) == ((16, 16), (2, 16, 4, 4))
+    assert found.mean.flatten().tolist() == pytest.approx([0.2, 0.4, 0.6])
+    assert found.std.flatten().tolist() == [0.5, 0.25, 0.125]
+
+
+def test_no_plain_processor_stands_in_for_one_with_a_step_of_its_own(tmp_path, monkeypatch):
+    def absent(*_, **__):
+        raise ImportError("it needs torchvision")
+
+    monkeypatch.setattr(AutoImageProcessor, "from_pretrained", absent)
+    with pytest.raises(TrainingError, match="it needs torchvision"):
+        backbone.download(str(tiny_backbone(tmp_path, "resnet", do_flip_channel_order=True)), None, True)
+
+
+@pytest.mark.parametrize(
+    "content", [b'{"size": 16,}', b"", b"[]", b"\xff\xfe{\0}\0", b'{"image_mean": [0.5, 1]}']
+)
+def test_only_an_absent_processor_file_means_imagenet_s_statistics(hub, tmp_path, content):
+    file = shutil.copytree(hub["resnet"], tmp_path / "model") / "preprocessor_config.json"
+    file.write_bytes(content)
+    with pytest.raises(TrainingError, match=r"its preprocessor_config\.json cannot be used"):
+        backbone.download(str(file.parent), (16, 16), True)
+    file.unlink()
+    assert backbone.download(str(file.parent), (16, 16), True)[0].description["mean"] == [0.485, 0.456, 0.406]
+
+
 def test_a_processor_that_does_more_than_scale_is_refused(hub, monkeypatch):
     def brightening(image, return_tensors):
         return {"pixel_values": torch.tensor(np.asarray(image)).permute(2, 0, 1)[None] ** 0.5}
 
-    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", lambda *_, **__: brightening)
+    monkeypatch.setattr(AutoImageProcessor, "from_pretrained", lambda *_, **__: brightening)
     with pytest.raises(TrainingError, match="does more to pixels than scale each channel"):
         backbone.download(str(hub["resnet"]), None, True)
 
