@@ -296,13 +296,6 @@ def test_nothing_is_overwritten_unasked(data, out, name):
     assert contents(out) == {name: b"precious"}
 
 
-def test_nor_is_a_run_that_starts_while_the_data_loads(data, out, monkeypatch):
-    load = datasets.load
-    monkeypatch.setattr(datasets, "load", lambda *given: write(out, {OUTPUTS[0]: b"other"}) and load(*given))
-    assert_refused(train(*flags(data, out)), out / OUTPUTS[0], "already there")
-    assert contents(out) == {OUTPUTS[0]: b"other"}
-
-
 @pytest.mark.slow
 def test_overwrite_replaces_the_run_only_once_a_new_one_can_start(data, out):
     before = contents(write(out, dict.fromkeys([*OUTPUTS, "notes.txt"], b"old")))

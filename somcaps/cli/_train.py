@@ -86,7 +86,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--keep-best", action=argparse.BooleanOptionalAction, help="keep the epoch of lowest validation loss")
     add("--patience", type=int, metavar="N", help="stop after N epochs with no lower validation loss")
     add("--tensorboard", action="store_true", help="log each epoch in the run's folder")
-    add("--limit", type=int, metavar="N", help="use only N images of each split")
+    add("--limit", type=int, metavar="N", help="use only N images of each split; validate on a share of N")
     _flags.add_device(either)
     add("--out", type=_flags.path, metavar="DIR", help="default: a new folder, runs/NAME-NUMBER")
     existing = either.add_mutually_exclusive_group()

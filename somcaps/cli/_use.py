@@ -107,8 +107,13 @@ def evaluate(args: argparse.Namespace) -> None:
         pictures[args.run / RECONSTRUCTIONS] = reconstructions.side_by_side(model, sample)
         pictures[args.run / DIMENSIONS] = reconstructions.dimensions(model, sample)
     for path, picture in pictures.items():
-        drawing.save(picture, path)
-        say(f"Wrote {path}", notes)
+        try:
+            drawing.save(picture, path)
+            say(f"Wrote {path}", notes)
+        except TrainingError:
+            if path == args.confusion:  # the others were not asked for, and a run may be read-only
+                raise
+            say(f"Left out {path}, which cannot be written.", notes)
 
 
 def add_predict_flags(parser: argparse.ArgumentParser) -> None:

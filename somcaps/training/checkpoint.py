@@ -129,7 +129,7 @@ def _check_history(stored: dict[str, Any], recipe: Recipe) -> None:
 
 
 def _restore(stored: dict[str, Any], own: nn.Module | None, path: Path) -> Run:
-    recipe = Recipe(**stored["recipe"])
+    recipe = Recipe(**{"shrink_validation": False} | stored["recipe"])
     shape = tuple(check_int("image_shape", size) for size in stored["image_shape"])
     if len(shape) != 3 or (recipe.dataset == OWN and shape[1] * shape[2] > MAX_SIDE**2):
         raise ValueError(f"image_shape {shape} is not three sizes, or is over the limit")

@@ -5,7 +5,7 @@ import random
 import warnings
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -14,7 +14,7 @@ import torch
 
 from somcaps import datasets
 from somcaps.datasets import DataError, DataWarning, Split
-from somcaps.datasets.own import TEST, TRAIN, VALIDATION, Collection, Example, labelled, some
+from somcaps.datasets.own import TEST, TRAIN, VALIDATION, Collection, Example, Stream, labelled, some
 from somcaps.training import decoding
 from somcaps.training.decoding import Decoded
 from somcaps.training.defaults import SIDE
@@ -130,21 +130,12 @@ def _load_own(recipe: Recipe, found: Collection, shape: tuple[int, ...] | None, 
     return Data(task, scored, classes, found.source, names, skipped)
 
 
-@dataclass(frozen=True)
-class _First:
-    examples: Iterable[Example]
-    count: int
-
-    def __iter__(self) -> Iterator[Example]:
-        return islice(self.examples, self.count)
-
-
 def _limited(examples: Iterable[Example], limit: int | None) -> Iterable[Example]:
     """Return the first images. Files are listed class by class, so there the classes take turns."""
     if limit is None:
         return examples
     if not isinstance(examples, list):
-        return _First(examples, min(limit, 2**62))
+        return Stream(lambda: islice(examples, min(limit, 2**62)))
     seen: Counter[str] = Counter()
     turns = []
     for at, example in enumerate(examples):

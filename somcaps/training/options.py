@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,6 +19,8 @@ _WORDS = {"true": True, "false": False, "none": None}
 _SET_BY_THE_NET = ("num_parents", "dim", "device", "dtype")
 # Dynamic routing's `logits` is a tensor, whose shape follows from the net. So a word stands for it.
 _LOGITS = ("random", "learnt")
+# Stands for the number of classes until the data is read, and is kept out of messages.
+_ANY_COUNT = 1009
 
 
 def parse(text: str) -> Any:
@@ -57,14 +60,15 @@ def checked(routing: str, options: Any, num_classes: int | None = None) -> dict[
         found[name] = (value,) if lone else value
     if found:
         try:
-            if num_classes is None:  # any number will do that the options fit
+            if num_classes is None:
                 lattice = found.get("lattice")
-                num_classes = 1000 if lattice is None else math.prod(check_pair("lattice", lattice))
+                num_classes = _ANY_COUNT if lattice is None else math.prod(check_pair("lattice", lattice))
             with torch.device("meta"), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the real one gives them
                 _head(ReducedVotes(1, 8, num_classes, 16), 1, ROUTERS[routing], found)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"options for {routing} routing: {error}") from error
+            cause = re.sub(rf"[ =]{_ANY_COUNT}\b", "", str(error))
+            raise type(error)(f"options for {routing} routing: {cause}") from None
     return found
 
 

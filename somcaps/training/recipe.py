@@ -60,12 +60,14 @@ def _checked_range(value: Any) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings of a run. Checkpoints store them, so a new field's default must change nothing."""
+    """The settings of a run. Checkpoints store them, and a new field must not change a stored run."""
 
     dataset: str = "mnist"
     validation: bool = False
     validation_share: float | None = None
     limit: int | None = None
+    # Up to 0.3, a published data set validated on `limit` images, and not on the share of that many.
+    shrink_validation: bool = True
     seed: int = 0
     # The model; see `conv_capsnet` and `options`. `glorot` starts the weights as the thesis's code does.
     model: str = "conv"

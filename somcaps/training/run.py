@@ -57,10 +57,8 @@ def _check_free(out: Path) -> None:
             )
 
 
-def _begin(run: Run, out: Path, overwrite: bool) -> None:
+def _begin(run: Run, out: Path) -> None:
     """Write the first checkpoint, so that a full disk shows at once, then drop an old run's results."""
-    if not overwrite:
-        _check_free(out)  # again, since a somcaps that takes no lock may have started while the data loaded
     checkpoint.save_run(run, out)
     for name in (METRICS, WEIGHTS, *PICTURES):
         folders.remove(out / name)
@@ -96,7 +94,7 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
             raise TrainingError(f"{data.source}: {error}") from error
         run = Run(recipe, absolute(job.source), *fingerprints, model)
         if job.out:
-            on_leader(_begin, run, job.out, overwrite)
+            on_leader(_begin, run, job.out)
         return _finish(run, data, job)
 
 

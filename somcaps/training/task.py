@@ -122,6 +122,8 @@ def make_task(dataset: Dataset, recipe: Recipe) -> Task:
     if (share := recipe.validation_share) or recipe.validation:
         cut = count - max(1, round(share * count)) if share else count * 5 // 6
         train, held_out = _take(train, slice(cut)), _take(train, slice(cut, None))
+    if share and recipe.limit and recipe.shrink_validation:
+        held_out = _take(held_out, slice(max(2, round(share * recipe.limit))))  # a pair takes two digits
     train = _take(train, slice(recipe.limit))
     if len(train.labels) < 2:
         raise DataError(f"{dataset.source}: training needs at least 2 images, got {len(train.labels)}")

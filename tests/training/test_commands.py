@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from somcaps import cli
-from somcaps.training import TrainingError, drawing, load_model
+from somcaps.training import TrainingError, drawing, folders, load_model
 from somcaps.training.classifier import CustomClassifier
 from somcaps.training.evaluation import tally
 from somcaps.training.text import inert, quoted
@@ -94,6 +94,17 @@ def test_evaluate_repeats_the_run_s_own_score(trained):
     with Image.open(trained[0] / "confusion.png") as picture:
         assert picture.format == "PNG"
     assert "the run trained on most of these" in command("evaluate", *trained).err
+
+
+def test_evaluate_needs_no_leave_to_write_unless_a_picture_is_asked_for(trained, monkeypatch):
+    def refuse(path, *_, **__):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(folders, "write_atomically", refuse)
+    result, asked = command("evaluate", trained[0], "--json"), trained[0] / "confusion.png"
+    assert (result.status, json.loads(result.out)["accuracy"]) == (0, 1)
+    assert f"Left out {asked}" in result.err
+    assert_refused(command("evaluate", trained[0], "--confusion", asked), asked, "Permission denied")
 
 
 @pytest.mark.slow

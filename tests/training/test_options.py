@@ -1,6 +1,7 @@
 """The router's options, from the command and from `fit`."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -79,6 +80,13 @@ def test_they_are_stored_with_the_run_and_used_again(data, tmp_path):
 )
 def test_a_bad_one_is_refused_before_any_data_is_read(tmp_path, given, cause):
     assert_refused(train(*flags("nowhere", tmp_path, "--option", *given)), "--option", cause)
+
+
+@pytest.mark.parametrize(("routing", "given"), [("dynamic", {"m": 2}), ("som", {"thetas": ()})])
+def test_a_refusal_names_no_number_of_classes_before_the_data_is_read(routing, given):
+    with pytest.raises(ValueError, match="parents") as caught:
+        fit("nowhere", routing=routing, options=given)
+    assert not re.search(r"\d parents|parents=\d", str(caught.value))
 
 
 def test_fit_takes_them_too(tmp_path):

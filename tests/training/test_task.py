@@ -28,6 +28,10 @@ def numbers(split):
         ({"limit": 30}, range(1, 31), range(101, 121)),
         ({"validation": True}, range(1, 51), range(51, 61)),
         ({"validation": True, "limit": 4}, range(1, 5), range(51, 55)),
+        ({"validation_share": 0.25}, range(1, 46), range(46, 61)),
+        ({"validation_share": 0.25, "limit": 20}, range(1, 21), range(46, 51)),
+        ({"validation_share": 0.25, "limit": 3}, range(1, 4), range(46, 48)),
+        ({"validation_share": 0.25, "limit": 1000}, range(1, 46), range(46, 61)),
     ],
 )
 def test_which_images_go_where(options, train, held_out):
