@@ -5,6 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+#: The kinds of device that have no float64.
+NO_FLOAT64 = ("mps",)
+
 
 def wide_dtype(dtype: torch.dtype | None) -> torch.dtype:
     """Return float64 for float64, and float32 for every narrower type."""
@@ -29,3 +32,16 @@ def autocasting(device: torch.device) -> bool:
 def no_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Return a context in which matrix products keep the type of their inputs."""
     return torch.autocast(device.type, enabled=False) if autocasting(device) else nullcontext()
+
+
+def takes_tf32() -> bool:
+    """Return whether torch may round the factors of a float32 matrix product to TF32 on a CUDA device."""
+    matmul = torch.backends.cuda.matmul
+    # The older flag refuses to answer once the newer, of torch 2.9, has been set.
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
+def rounds_products() -> bool:
+    """Return whether torch may round those factors on any kind of device. A CPU may take bfloat16."""
+    on_cpu = getattr(torch.backends.mkldnn, "matmul", None)
+    return takes_tf32() or (on_cpu is not None and on_cpu.fp32_precision in ("tf32", "bf16"))

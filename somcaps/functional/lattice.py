@@ -7,6 +7,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from somcaps.ops.pairs import exact_matmul
+
 Topology = Literal["rectangular", "hexagonal"]
 TOPOLOGIES: tuple[Topology, ...] = get_args(Topology)
 
@@ -79,8 +81,8 @@ def spreader(
     along, between = _gaussian(_shorter_way(gaps, columns, wrap), width), _gaussian(heights, width)
 
     def apply(x: Tensor) -> Tensor:
-        wide = along @ x.unflatten(-2, lattice)
-        whole = (between @ wide.flatten(-2)).unflatten(-1, wide.shape[-2:])
+        wide = exact_matmul(along, x.unflatten(-2, lattice))
+        whole = exact_matmul(between, wide.flatten(-2)).unflatten(-1, wide.shape[-2:])
         if topology == "hexagonal":
             whole = torch.where(odd > 0, whole[..., columns:, :], whole[..., :columns, :])
         return whole.reshape(*x.shape[:-2], rows * columns, x.shape[-1])

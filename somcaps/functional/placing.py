@@ -8,6 +8,7 @@ from torch import Tensor
 
 from somcaps.functional.lattice import positions
 from somcaps.ops.norms import rescale
+from somcaps.ops.pairs import exact_matmul
 
 
 def principal_axes(centred: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -18,11 +19,10 @@ def principal_axes(centred: Tensor, count: int, generator: torch.Generator) -> T
     else:  # a few power iterations, since the whole covariance would take time and memory of order D²
         basis = torch.randn(dim, count + 8, generator=generator, device="cpu").to(points)
         for _ in range(2):
-            basis = torch.linalg.qr(points.t() @ (points @ basis)).Q
-    seen = points @ basis
-    axes = basis @ torch.linalg.eigh((seen.t() @ seen).cpu().double()).eigenvectors.flip(1)[:, :count].to(
-        basis
-    )
+            basis = torch.linalg.qr(exact_matmul(points.t(), exact_matmul(points, basis))).Q
+    seen = exact_matmul(points, basis)
+    turns = torch.linalg.eigh(exact_matmul(seen.t(), seen).cpu().double()).eigenvectors
+    axes = exact_matmul(basis, turns.flip(1)[:, :count].to(basis.dtype).to(basis.device))
     # The solver's signs are arbitrary, and would mirror the map from one machine to the next.
     return axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
 
@@ -43,8 +43,8 @@ def plane(centred: Tensor, axes: Tensor, lattice: tuple[int, int], topology: str
     else:
         places = (places / sides.clamp_min(1e-6))[:, sides.argsort(descending=True, stable=True)]
     axes = axes[:, : places.shape[1]]
-    along, scale = rescale(centred @ axes, 0)
-    return (places[:, : axes.shape[1]] * along.square().mean(0).sqrt() * scale) @ axes.t()
+    along, scale = rescale(exact_matmul(centred, axes), 0)
+    return exact_matmul(places[:, : axes.shape[1]] * along.square().mean(0).sqrt() * scale, axes.t())
 
 
 def scatter(

@@ -4,12 +4,14 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.linalg import vector_norm
+from torch.nn.functional import embedding, pad, threshold
 
 from somcaps._checks import check_choice, check_floats, check_int
 from somcaps._precision import no_autocast, wide_dtype
 from somcaps.ops import dispatch, library, modes
 from somcaps.ops.gpu import forms as gpu
+from somcaps.ops.pairs import centre_of, exact_matmul
 from somcaps.ops.registration import Form, Operator
 
 Distance = Literal["euclidean", "manhattan"]
@@ -31,7 +33,8 @@ def nearest(
     """Return the indices of each point's ``ranks`` nearest nodes, nearest first, as int64 ``(N, ranks)``.
 
     The lowest index wins a tie. A distance that is NaN counts as infinite, so every index is valid, and a
-    point's indices all differ. Nothing waits for the host, and no gradient is recorded.
+    point's indices all differ. Nothing waits for the host, and no gradient is recorded. Autocast and torch's
+    precision for matrix products change nothing.
 
     Args:
         points: ``(N, D)``.
@@ -100,20 +103,20 @@ def by_cpp(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -
 def by_torch(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> tuple[Tensor]:
     """Search with PyTorch's own operators, a piece of the points at a time."""
     # A power of two, which rounds nothing, keeps the squares in range.
-    largest = nodes.nan_to_num(0.0, 0.0, 0.0).abs().amax((0, 1))
-    highest = 1000 if nodes.dtype == torch.float64 else 120
-    scale = torch.where(largest > 0, (32 - largest.log2().floor()).clamp_max(highest).exp2(), 1.0)
-    nodes = nodes * scale
-    few = not _any_batch() and points.shape[0] <= GROUP
-    if gaps or metric != "euclidean" or few or nodes.shape[0] <= 8 * ranks or nodes.shape[1] <= 4:
-        pieces = _pieces(points, nodes.numel())
+    finite, highest = nodes.nan_to_num(0.0, 0.0, 0.0), 1000 if nodes.dtype == torch.float64 else 120
+    largest = threshold(vector_norm(finite, torch.inf), 0.0, 1.0)
+    scale = (32 - largest.log2().floor()).clamp_max(highest).exp2()
+    nodes, (count, dim) = nodes * scale, nodes.shape
+    few = not _any_batch() and points.shape[0] <= max(GROUP, dispatch.block(count * dim, points.device))
+    if gaps or metric != "euclidean" or few or count <= 8 * ranks or dim <= 4:
+        pieces = _pieces(points, count * dim)
         found = [_by_differences(piece * scale, nodes, ranks, metric, gaps) for piece in pieces]
     else:
-        groups = _Groups(nodes)
-        pieces = _pieces(points, max(nodes.shape[0], groups.count * ranks * nodes.shape[1]))
+        groups = _Groups(nodes, centre_of(finite) * scale, ranks)
+        pieces = _pieces(points, max(count, groups.count * (ranks + 2) * dim))
         with no_autocast(points.device):
-            found = [groups.search(piece * scale, ranks) for piece in pieces]
-    return (torch.cat(found),)
+            found = [groups.search(piece * scale) for piece in pieces]
+    return (_joined(found),)
 
 
 def _any_batch() -> bool:
@@ -124,6 +127,10 @@ def _any_batch() -> bool:
 def _pieces(x: Tensor, width: int) -> tuple[Tensor, ...]:
     """Split the rows of ``x`` for work that holds ``width`` entries for each."""
     return (x,) if _any_batch() else x.split(dispatch.block(width, x.device))
+
+
+def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def lowest(costs: Tensor, ranks: int) -> Tensor:
@@ -137,7 +144,7 @@ def lowest(costs: Tensor, ranks: int) -> Tensor:
     for _ in range(ranks - 1):
         costs = costs.scatter(-1, found[-1], torch.inf)
         found.append(costs.min(-1, keepdim=True).indices)
-    return torch.cat(found, -1)
+    return _joined(found, -1)
 
 
 def _by_differences(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> Tensor:
@@ -148,39 +155,41 @@ def _by_differences(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps
 class _Groups:
     """A Euclidean search by matrix products that does not cancel, at a cost that the values cannot change.
 
-    In each group of nodes, ``|c|² / 2 - x . c`` finds a node a that is near x, if not the nearest.
-    Then ``|c - a|² / 2 - (x - a) . c`` ranks the group: its first term is from a table of differences, and
-    its second is small. Differences decide between the groups' winners.
+    In each group of nodes, ``|c|² - 2 x . c`` finds a node a that is near x, if not the nearest.
+    Then ``|c - a|² - 2 (x - a) . c`` ranks the group: its first term is from a table of differences, and
+    its second is small. Differences decide between each group's best, of which one more is kept than asked.
     """
 
-    def __init__(self, nodes: Tensor) -> None:
-        self.count = (nodes.shape[0] + GROUP - 1) // GROUP
+    def __init__(self, nodes: Tensor, centre: Tensor, ranks: int) -> None:
+        self.centre, self.ranks, self.count = centre, ranks, (nodes.shape[0] + GROUP - 1) // GROUP
         self.size = (nodes.shape[0] + self.count - 1) // self.count
         spare = self.count * self.size - nodes.shape[0]
-        self.nodes = pad(nodes, (0, 0, 0, spare), value=torch.nan)  # which never wins
-        self.firsts = torch.arange(self.count, device=nodes.device)[:, None] * self.size
+        self.nodes = pad(nodes, (0, 0, 0, spare), value=torch.nan) if spare else nodes  # NaN never wins
+        self.firsts = torch.arange(0, self.count * self.size, self.size, device=nodes.device)[:, None]
         grouped = self.nodes.unflatten(0, (self.count, self.size))
-        self.centre = nodes[0].nan_to_num(0.0, 0.0, 0.0)  # unlike a mean, it keeps whole numbers whole
-        self.centred = (grouped - self.centre).transpose(1, 2)
-        self.halves = self.centred.square().sum(1, keepdim=True) / 2
+        self.centred = (grouped - centre).transpose(1, 2)
+        self.squares = self.centred.square().sum(1, keepdim=True)
         rows = [
-            _distances(piece[:, None] - group, "euclidean")
-            for group in grouped
-            for piece in _pieces(group, group.numel())
+            _distances(piece.unsqueeze(2) - some.unsqueeze(1), "euclidean").flatten(0, 1)
+            for some in _pieces(grouped, self.size * grouped[0].numel())
+            for piece in some.split(dispatch.block(some.numel(), nodes.device), 1)
         ]
-        self.table = torch.cat(rows) / 2
+        table = _joined(rows).unflatten(0, (self.count, self.size))
+        # A product may round equal nodes differently, so those whose earlier copies fill the ranks are out.
+        copies = (table == 0).triu(1).sum(1, keepdim=True)
+        self.table = table.masked_fill(copies >= ranks, torch.inf).flatten(0, 1)
 
-    def search(self, points: Tensor, ranks: int) -> Tensor:
-        rough = torch.baddbmm(
-            self.halves, (points - self.centre).expand(self.count, -1, -1), self.centred, alpha=-1
+    def search(self, points: Tensor) -> Tensor:
+        centred = (points - self.centre).expand(self.count, -1, -1)
+        anchors = (
+            self.firsts + lowest(torch.baddbmm(self.squares, centred, self.centred, alpha=-2), 1)[..., 0]
         )
-        anchors = self.firsts + lowest(rough, 1)[..., 0]
-        offsets = points - embedding(anchors, self.nodes)
-        costs = torch.baddbmm(embedding(anchors, self.table), offsets, self.centred, alpha=-1)
-        best = lowest(costs, min(ranks, self.size)) + self.firsts[..., None]
+        products = exact_matmul(points - embedding(anchors, self.nodes), self.centred)
+        costs = torch.add(embedding(anchors, self.table), products, alpha=-2)
+        best = lowest(costs, min(self.ranks + 1, self.size)) + self.firsts[..., None]
         best = best.transpose(0, 1).flatten(1).sort(1).values
         steps = points.unsqueeze(1) - embedding(best, self.nodes)
-        return best.gather(1, lowest(_distances(steps, "euclidean"), ranks))
+        return best.gather(1, lowest(_distances(steps, "euclidean"), self.ranks))
 
 
 def _by_reference(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> tuple[Tensor]:

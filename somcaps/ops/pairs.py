@@ -3,6 +3,31 @@
 import torch
 from torch import Tensor
 
+from somcaps._precision import NO_FLOAT64, rounds_products
+from somcaps.ops import modes
+
+
+def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Return ``left @ right`` at the factors' full precision, also where torch may round them.
+
+    Torch's setting is shared by all threads, so it is never changed.
+    """
+    if left.dtype != torch.float32 or left.device.type in NO_FLOAT64 or not modes.constant(rounds_products):
+        return left @ right
+    if left.is_cpu or torch.compiler.is_compiling():
+        return (left.double() @ right.double()).float()
+    # Most GPUs are slow in float64. So each factor is split into the 11 bits that TF32 keeps, and the rest.
+    high, upper = ((x.detach().view(torch.int32) & -(2**13)).view(torch.float32) for x in (left, right))
+    return torch.cat([left - high, high, high], -1) @ torch.cat([right, right - upper, upper], -2)
+
+
+def centre_of(nodes: Tensor) -> Tensor:
+    """Return the point of the bounding box of ``(..., J, D)`` that is nearest to zero, ``(..., 1, D)``.
+
+    It takes away what all nodes have in common and, unlike their mean, makes no entry larger.
+    """
+    return nodes.amin(-2, keepdim=True).clamp_min(0).minimum(nodes.amax(-2, keepdim=True))
+
 
 def squared_distances(points: Tensor, nodes: Tensor) -> Tensor:
     """Return ``|points - nodes|²`` ``(..., N, J)``, for ``(..., N, D)`` and ``(..., J, D)``, with gradients.
@@ -10,9 +35,9 @@ def squared_distances(points: Tensor, nodes: Tensor) -> Tensor:
     Its matrix product would cancel in float32 wherever clusters lie far apart, so it is taken in float64.
     """
     dtype = points.dtype
-    if points.device.type != "mps":  # which has no float64
+    if points.device.type not in NO_FLOAT64:
         points, nodes = points.double(), nodes.double()
-    centre = nodes.detach().mean(-2, keepdim=True)
+    centre = centre_of(nodes.detach())
     points, nodes = points - centre, nodes - centre
     squares = points.square().sum(-1, keepdim=True) + nodes.square().sum(-1).unsqueeze(-2)
     return torch.add(squares, points @ nodes.mT, alpha=-2).clamp_min(0).to(dtype)

@@ -17,7 +17,9 @@ from tests.references.maps import ranking
 
 
 @pytest.fixture(params=[pytest.param("cpp", marks=needs_cpp), "torch"])
-def search(request, device):
+def search(request, device, monkeypatch):
+    for name in ("CPU_BLOCK", "ACCELERATOR_BLOCK"):  # what fits in one block is searched by differences
+        monkeypatch.setattr(module.dispatch, name, 2**15)
     place = "cpu" if request.param == "cpp" else device
     return lambda points, nodes, *ranks, **options: nearest(
         points.to(place), nodes.to(place), *ranks, backend=request.param, **options
@@ -68,7 +70,7 @@ def test_the_kernel_is_right_with_the_lanes_of_avx_512(tmp_path, monkeypatch):
 @pytest.mark.parametrize("group", [3, 32])
 def test_the_pytorch_form_equals_the_reference(group, monkeypatch):
     monkeypatch.setattr(module, "GROUP", group)
-    monkeypatch.setattr(module.dispatch, "CPU_BLOCK", 50_000)
+    monkeypatch.setattr(module.dispatch, "CPU_BLOCK", 5000)
     for seed in range(60):
         draws.check_nearest(seed, module.by_torch)
 
@@ -78,7 +80,7 @@ def test_the_pytorch_form_equals_the_reference(group, monkeypatch):
 def test_tight_clusters_far_apart_are_searched_in_detail(search, dim, dtype, apart):
     towns = apart * torch.randn(5, dim, dtype=dtype)
     points, nodes = (towns[torch.arange(n) % 5] + 0.02 * torch.randn(n, dim) for n in (300, 200))
-    assert_nearest(search(points, nodes, 2), points, nodes, 0.01)
+    assert_nearest(search(points, nodes, 2), points, nodes)
 
 
 @pytest.mark.parametrize(("dtype", "power"), [(torch.float32, 120), (torch.float64, 900)])
@@ -94,10 +96,23 @@ def test_a_short_last_group_adds_no_node_at_the_origin(search):
     assert_nearest(search(points, nodes), points, nodes)
 
 
-def test_one_distant_node_spoils_nothing(search):
-    points, nodes = torch.randn(150, 6), torch.randn(70, 6)
-    nodes[5] = 1e20
+@pytest.mark.parametrize("distant", [0, 5, slice(60)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "far"), [(torch.float32, 1e6), (torch.float32, 1e20), (torch.float64, 1e18)]
+)
+def test_distant_nodes_spoil_nothing(search, distant, dtype, far):
+    points, nodes = torch.randn(150, 6, dtype=dtype), torch.randn(70, 6, dtype=dtype)
+    nodes[distant] = far
     assert_nearest(search(points, nodes), points, nodes)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_copies_of_a_node_come_in_order_however_products_round_them(ranks, monkeypatch):
+    monkeypatch.setattr(module.dispatch, "CPU_BLOCK", 2**15)
+    monkeypatch.setattr(module, "exact_matmul", lambda x, c: x @ c * (1 + 1e-9 * torch.randn(100).double()))
+    points, nodes = torch.randn(150, 6).double(), torch.randn(20, 6).double().repeat(5, 1)
+    found = nearest(points, nodes, ranks, backend="torch")
+    assert torch.equal(found, nearest(points, nodes, ranks, backend="reference"))
 
 
 def test_the_lowest_of_equal_nodes_wins(search):
@@ -133,14 +148,15 @@ def test_memory_does_not_grow_with_the_distances(backend, monkeypatch):
 def test_the_pytorch_form_reads_no_value_and_needs_no_float64(options):
     arguments = {"ranks": 2, "metric": "euclidean", "gaps": False} | options
     graph = make_fx(lambda x, c: module.by_torch(x, c, **arguments))(
-        torch.empty(150, 6, device="meta"), torch.empty(70, 6, device="meta")
+        torch.empty(10**6, 6, device="meta"), torch.empty(70, 6, device="meta")
     ).graph
     types = {getattr(node.meta.get("val"), "dtype", None) for node in graph.nodes}
     assert torch.float32 in types
     assert torch.float64 not in types
 
 
-def test_it_runs_under_vmap():
+def test_it_runs_under_vmap(monkeypatch):
+    monkeypatch.setattr(module.dispatch, "CPU_BLOCK", 2**15)
     points, nodes = torch.randint(9, (2, 150, 6)).float(), torch.randint(9, (70, 6)).float()
     found = torch.vmap(lambda x: nearest(x, nodes, 2))(points)
     assert torch.equal(found.flatten(0, 1), nearest(points.flatten(0, 1), nodes, 2))
