@@ -22,7 +22,8 @@ from benchmarks._measure import RESULTS, Step, interleaved_ms, machine, save
 from somcaps import datasets
 from somcaps.training.augment import distort
 from somcaps.training.error import TrainingError
-from somcaps.training.loop import accuracy, reseed, train_epoch
+from somcaps.training.loop import reseed, train_epoch, validate
+from somcaps.training.objective import Objective
 from somcaps.training.optimizer import make_optimizer
 from somcaps.training.recipe import Recipe
 from somcaps.training.task import Task, make_task
@@ -67,16 +68,20 @@ def errors(recipe: Recipe, task: Task, head: heads.Head) -> dict[str, Any]:
     """Train one model, and return its size and its errors in per cent."""
     model = build(recipe, task, head)
     optimizer = make_optimizer(model, recipe)
+
+    def per_cent_wrong(scored: Task) -> float:
+        return round(100 * (1 - validate(Objective(model, recipe), scored)["validation_accuracy"]), 3)
+
     result: dict[str, Any] = {"parameters": sum(p.numel() for p in model.parameters() if p.requires_grad)}
     try:
         for epoch in range(recipe.epochs):
             for _ in train_epoch(model, optimizer, task, recipe, epoch):
                 pass
-        result["error"] = round(100 * (1 - accuracy(model, task.held_out, recipe)), 3)
+        result["error"] = per_cent_wrong(task)
     except TrainingError as error:
         return result | {"failed": str(error)}
     if recipe.dataset == "mnist":
-        result["affine_error"] = round(100 * (1 - accuracy(model, warped(task.held_out), recipe)), 3)
+        result["affine_error"] = per_cent_wrong(replace(task, held_out=warped(task.held_out)))
     return result
 
 

@@ -36,7 +36,8 @@ from somcaps.training import backbone
 from somcaps.training.data import stratified
 from somcaps.training.decoding import decode
 from somcaps.training.defaults import adapted
-from somcaps.training.loop import accuracy, reseed, train_epoch
+from somcaps.training.loop import reseed, train_epoch, validate
+from somcaps.training.objective import Objective
 from somcaps.training.optimizer import make_optimizer
 from somcaps.training.recipe import OWN, Recipe
 from somcaps.training.task import Task, batches
@@ -83,7 +84,7 @@ def _trained(features: Tensor, labels: Tensor, kept: list[int], held: list[int],
     optimizer = make_optimizer(model, recipe)
     for epoch in range(recipe.epochs):
         list(train_epoch(model, optimizer, task, recipe, epoch))
-    return accuracy(model, task.held_out, recipe)
+    return validate(Objective(model, recipe), task)["validation_accuracy"]
 
 
 def heads(flowers: str) -> dict[str, Any]:

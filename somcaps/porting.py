@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_choice, check_floats, check_vectors
+from somcaps._modes import evaluating
 from somcaps.functional import squash
 from somcaps.layers.capsule import CapsuleLayer
 from somcaps.layers.primary import PrimaryCaps
@@ -203,9 +204,5 @@ def _assemble(matrices: Tensor, convs: list[nn.Conv2d], routing: Router, layout:
 @torch.no_grad()
 def _error(net: nn.Sequential, inputs: Tensor, expected: Tensor) -> float:
     """Return how far the net's capsules are from those expected, without moving any map."""
-    modes = {module: module.training for module in net.modules()}
-    try:
-        return float((net.eval()(inputs).capsules - expected).abs().max() / expected.abs().max())
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with evaluating(net):
+        return float((net(inputs).capsules - expected).abs().max() / expected.abs().max())

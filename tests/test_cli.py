@@ -303,7 +303,7 @@ def test_overwrite_replaces_the_run_only_once_a_new_one_can_start(data, out):
     assert contents(out) == before
     stop_early(*flags(data, out, "--overwrite"))
     assert sorted(contents(out)) == ["checkpoint.pt", "curves.png", "notes.txt"]
-    assert len(read(out / "checkpoint.pt")["losses"]) == 1
+    assert len(read(out / "checkpoint.pt")["history"]) == 1
 
 
 @pytest.mark.slow

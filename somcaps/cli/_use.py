@@ -60,11 +60,11 @@ def _held_out(run: Run, source: str | None) -> Sample:
     except DataError as error:
         raise DataError(f"{error.args[0]}; give the PATH of images to score", error.details) from None
     trained, scored = found.fingerprints()
-    if (
-        (scored != run.held_out_fingerprint)
-        if run.held_out_fingerprint is not None
-        else trained != run.fingerprint
-    ):
+    if run.held_out_fingerprint is None:  # format 1
+        changed = trained != run.fingerprint
+    else:
+        changed = scored != run.held_out_fingerprint
+    if changed:
         raise TrainingError(f"{found.source}: has changed since the run; give the PATH of images to score")
     split = TEST if TEST in found.scored else VALIDATION
     images, labels = found.scored[split]

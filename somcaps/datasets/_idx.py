@@ -33,12 +33,6 @@ def checksum(array: NDArray[np.uint8]) -> str:
     return digest.hexdigest()
 
 
-def read_shape(path: Path, axes: int) -> tuple[int, ...]:
-    """Return the shape that a file of images (three axes) or labels (one) claims, reading only its header."""
-    with open_data(path) as stream:
-        return _read_header(path, stream, axes)
-
-
 def read_idx(path: Path, axes: int) -> NDArray[np.uint8]:
     """Return the images (three axes) or labels (one) in a file, which must hold just what it claims."""
     with open_data(path) as stream:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from somcaps.datasets._catalogue import CATALOGUE, Entry
-from somcaps.datasets._idx import checksum, read_idx, read_shape
-from somcaps.datasets._reading import as_dataset, check_shapes
+from somcaps.datasets._idx import checksum, read_idx
+from somcaps.datasets._reading import as_dataset
 from somcaps.datasets._types import DataError, Dataset
 
 AXES = (3, 1, 3, 1)
@@ -13,9 +13,7 @@ AXES = (3, 1, 3, 1)
 
 def read_mnist(entry: Entry, paths: Sequence[Path]) -> Dataset:
     """Return the data set in ``paths``, which are in the order of ``entry.files``."""
-    files = list(zip(paths, AXES, strict=True))
-    check_shapes(paths, [read_shape(*file) for file in files])  # before any pixels are read
-    arrays = [read_idx(*file) for file in files]
+    arrays = [read_idx(path, axes) for path, axes in zip(paths, AXES, strict=True)]
     checksums = tuple(map(checksum, arrays))
     for path, name, found in zip(paths, entry.files, checksums, strict=True):
         _check_identity(path, entry, name, found)

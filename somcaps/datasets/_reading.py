@@ -102,7 +102,7 @@ def check_labels(path: Path, labels: NDArray[Any], entry: Entry) -> None:
         )
 
 
-def check_shapes(paths: Sequence[Path], shapes: Sequence[tuple[int, ...]]) -> None:
+def _check_shapes(paths: Sequence[Path], shapes: Sequence[tuple[int, ...]]) -> None:
     """Refuse training images and labels, and test images and labels, that do not belong together."""
     for at in (0, 2):
         if (images := shapes[at][0]) != (labels := shapes[at + 1][0]):
@@ -118,7 +118,7 @@ def as_dataset(
     entry: Entry, paths: Sequence[Path], arrays: Sequence[NDArray[Any]], canonical: bool
 ) -> Dataset:
     """Return the data set of training images and labels and test images and labels, read from ``paths``."""
-    check_shapes(paths, [array.shape for array in arrays])
+    _check_shapes(paths, [array.shape for array in arrays])
     splits = []
     for path, images, labels in zip(paths[1::2], arrays[::2], arrays[1::2], strict=True):
         check_labels(path, labels, entry)

@@ -1,7 +1,6 @@
 """A user's modules, read as layers whose activities can be set by hand."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,19 +20,6 @@ def modules_of(layers: Any) -> list[nn.Module]:
         if not isinstance(module, nn.Module):
             raise TypeError(f"layers must be a module or a sequence of modules, got {type(module).__name__}")
     return modules
-
-
-@contextmanager
-def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Put everything in eval mode, then give each submodule its own mode back."""
-    modes = {part: part.training for module in modules for part in module.modules()}
-    try:
-        for part in modes:
-            part.training = False
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 def top_lengths(top: Tensor | Routed) -> Tensor:

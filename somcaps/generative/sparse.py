@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_int, check_number, check_shape
+from somcaps._modes import evaluating
 from somcaps._saving import allow_saving
 from somcaps.generative._descent import Slope, descend
-from somcaps.generative._stack import Stack, evaluating, modules_of, top_capsules, top_lengths
+from somcaps.generative._stack import Stack, modules_of, top_capsules, top_lengths
 from somcaps.layers.primary import PrimaryCaps
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
@@ -83,7 +84,7 @@ def sparse_inference(
     modules = modules_of(layers)
     penalty = check_number("penalty", penalty, 0)
     max_steps, tol = check_int("max_steps", max_steps), check_number("tol", tol, 0)
-    with evaluating(modules), torch.inference_mode(False), torch.no_grad():
+    with evaluating(*modules), torch.inference_mode(False), torch.no_grad():
         stack = Stack(modules, x, mask)
         if len(stack.outputs) == 1 and _capsule_layers(modules) > 1:
             warnings.warn(

@@ -166,10 +166,8 @@ class CapsuleUNet(nn.Module):
         self.head = head
 
     def forward(self, images: Tensor) -> Routed:
-        grid, skipped = (
-            self.stem(check_floats("images", images, ("batch", self.channels, "height", "width"))),
-            [],
-        )
+        check_floats("images", images, ("batch", self.channels, "height", "width"))
+        grid, skipped = self.stem(images), []
         for layer in self.down:
             skipped.append(grid)
             grid = layer(grid).capsules

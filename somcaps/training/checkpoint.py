@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from somcaps import EMRouting
-from somcaps._checks import check_flag, check_int, check_number
+from somcaps._checks import check_choice, check_flag, check_int, check_number
 from somcaps.datasets.own import CATALOGUE
 from somcaps.training import backbone, nets
 from somcaps.training.classifier import Classifier
@@ -48,7 +48,7 @@ def save_run(run: Run, folder: Path) -> None:
     # The loss shows a bad step only at the next one, by when this would have replaced a good checkpoint.
     checked = model.parameters() if run.recipe.model == CUSTOM else weights.values()  # a mask may hold -inf
     if not all(tensor.isfinite().all() for tensor in checked):
-        raise TrainingError(f"the weights are not finite after epoch {len(run.losses)}; try a lower --lr")
+        raise TrainingError(f"the weights are not finite after epoch {len(run.history)}; try a lower --lr")
     state = {
         at: {key: value.cpu() for key, value in each.items()} for at, each in run.optimizer_state.items()
     }
@@ -61,7 +61,6 @@ def save_run(run: Run, folder: Path) -> None:
         "backbone": model.get_submodule("backbone").description if run.recipe.backbone else None,
         "model": weights,
         "optimizer_state": state,
-        "losses": run.losses,
     }
     write(folder / CHECKPOINT, _serialise(stored))
 
@@ -116,12 +115,11 @@ def _build(recipe: Recipe, shape: tuple[int, ...], classes: tuple[str, ...], abo
 
 def _check_history(stored: dict[str, Any], recipe: Recipe) -> None:
     history = stored["history"]
-    if len(stored["losses"]) > recipe.epochs:
-        raise ValueError(f"it has the losses of {len(stored['losses'])} epochs, out of {recipe.epochs}")
-    if [(entry["epoch"], entry["train_loss"]) for entry in history] != list(enumerate(stored["losses"], 1)):
-        raise ValueError("its history does not agree with its losses")
-    for entry in history:
-        for name in entry.keys() - {"win_shares"}:
+    if len(history) > recipe.epochs:
+        raise ValueError(f"it has the history of {len(history)} epochs, out of {recipe.epochs}")
+    for epoch, entry in enumerate(history, 1):
+        check_choice("epoch", entry["epoch"], [epoch])
+        for name in {"train_loss", *entry} - {"win_shares"}:
             check_number(name, entry[name])
     expected = _layout(stored["model"]) if recipe.keep_best and history else {}
     if _layout(stored["best"] or {}) != expected:
@@ -241,7 +239,7 @@ def load_finished(folder: str | os.PathLike[str], own: nn.Module | None = None) 
     place = Path(os.path.expanduser(folder))
     run = _restored(read(place), own, place / CHECKPOINT)
     if not run.finished:
-        message = f"The run in {folder} has finished only {len(run.losses)} of {run.recipe.epochs} epochs."
+        message = f"The run in {folder} has finished only {len(run.history)} of {run.recipe.epochs} epochs."
         warnings.warn(message, stacklevel=3)
     run.take_best()
     run.model.eval()

@@ -2,8 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from somcaps._checks import check_flag
+from somcaps._modes import evaluating
 from somcaps.datasets.own import Levels, reading_pictures, unlabelled, upright
 from somcaps.models import CapsNet
 from somcaps.models.reference import DecodingCapsNet
@@ -58,16 +57,6 @@ class Classifier(nn.Module):
         """How a picture becomes the model's input."""
         return decoding.describe(self.image_shape, self.pixel_range)
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.modules()]
-        try:
-            self.eval()
-            yield
-        finally:
-            for module, mode in modes:
-                module.training = mode
-
     def _read(self, images: Any, skip_unreadable: bool) -> decoding.Decoded:
         found = decoding.decode(unlabelled(images, self.image_shape[0]), self.image_shape, self.pixel_range)
         decoding.report("images", [found], skip=skip_unreadable, stored=self.pixel_range)
@@ -75,7 +64,7 @@ class Classifier(nn.Module):
 
     def probabilities(self, images: Any) -> Tensor:
         """Return each class's probability, ``(N, classes)``, for what `predict` takes."""
-        with self._evaluating():
+        with evaluating(self):
             found = [logits.softmax(1).cpu() for logits in score(self, self._read(images, False).images)]
         return torch.cat(found) if found else torch.zeros(0, len(self.classes))
 
@@ -88,7 +77,7 @@ class Classifier(nn.Module):
         """
         found = self._read(images, skip_unreadable)
         best: list[tuple[int, float]] = []
-        with self._evaluating():
+        with evaluating(self):
             for logits in score(self, found.images):
                 chances, indices = logits.softmax(1).max(1)
                 best += zip(indices.tolist(), chances.tolist(), strict=True)
@@ -111,7 +100,7 @@ class Classifier(nn.Module):
         ``affine``, each image is first turned, sheared, stretched and moved, the same way on every call.
         """
         sample = labelled_sample(self, data, labels, label_column, skip_unreadable)
-        with self._evaluating():
+        with evaluating(self):
             return (sample.distorted() if check_flag("affine", affine) else sample).evaluate(self)
 
     def regions(self, image: Any) -> Image.Image:
@@ -124,7 +113,7 @@ class Classifier(nn.Module):
         if len(examples) != 1:
             raise ValueError(f"image must be one image, got {len(examples)}")
         pixels = self._read([examples[0].picture], False).images.read()
-        with self._evaluating():
+        with evaluating(self):
             votes, logits = self._votes(pixels.to(device_of(self)) / 255)
         with reading_pictures():
             photo = upright(examples[0].picture, Levels(self.pixel_range))
@@ -144,7 +133,7 @@ class Classifier(nn.Module):
         """
         model = self if device_of(self).type == "cpu" else copy.deepcopy(self).cpu()
         about = {"classes": self.classes, "preprocessing": self.preprocessing}
-        with model._evaluating():
+        with evaluating(model):
             write_result(
                 Path(os.path.expanduser(path)), ".onnx", lambda: to_onnx(model, self.image_shape, about)
             )

@@ -115,10 +115,8 @@ def report(source: str, parts: Collection[Decoded], *, skip: bool, stored: Any =
         raise DataError(f"{source}: {count} cannot be read; {remedy}", failures)
     if failures:
         warnings.warn(DataWarning(f"{source}: skipped {count} that cannot be read", failures), stacklevel=2)
-    faint, total = (
-        [each for part in parts for each in part.levels.faint],
-        sum(len(part.names) for part in parts),
-    )
+    faint = [each for part in parts for each in part.levels.faint]
+    total = sum(len(part.names) for part in parts)
     if len(faint) > total / 4:  # a few may well be blank
         remedy = f"train with --pixel-range {np.min(faint):.8g} {np.max(faint):.8g} (colour files as arrays)"
         remedy = f"the model takes {stored[0]:g} for black and {stored[1]:g} for white" if stored else remedy

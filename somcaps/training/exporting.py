@@ -17,6 +17,7 @@ from somcaps.training.error import TrainingError
 
 # The largest difference in a score that the check lets pass, for scores of up to 5.
 TOLERANCE = 5e-3
+_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
 class _Served(nn.Module):
@@ -67,9 +68,7 @@ def _convert(served: _Served, shape: tuple[int, ...]) -> Any:
 
 def to_onnx(model: nn.Module, shape: tuple[int, ...], metadata: dict[str, Any]) -> bytes:
     """Return the file for a model that is on the CPU and in eval mode. ``metadata`` goes in as JSON."""
-    runtime = [need(name, "onnx", "export", TrainingError) for name in ("onnx", "onnxscript", "onnxruntime")][
-        -1
-    ]
+    *_, runtime = (need(name, "onnx", "export", TrainingError) for name in _PACKAGES)
     served = _Served(model).eval()
     try:
         with _quiet_exporter():

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from somcaps.datasets import Split
 from somcaps.training.augment import distort, reframe
 from somcaps.training.error import TrainingError
 from somcaps.training.objective import Objective, run_model
@@ -18,7 +17,7 @@ from somcaps.training.optimizer import learning_rate
 from somcaps.training.processes import send, world
 from somcaps.training.recipe import CUSTOM, Recipe
 from somcaps.training.rows import Rows
-from somcaps.training.task import Part, Task, batch_rows, batches, in_memory
+from somcaps.training.task import Task, batch_rows, batches, in_memory
 
 # Warping blurs. A net that has seen no sharp image makes several times the errors on them.
 UNWARPED = 0.3
@@ -124,17 +123,6 @@ def score(model: nn.Module, images: Tensor | Rows, precision: str = "float32") -
         yield scores * getattr(model, "logit_scale", 1)
 
 
-def _hits(scores: Tensor, labels: Tensor) -> Tensor:
-    """Return how many of the labels ``(B, k)`` are among their image's k highest scores."""
-    return (scores.topk(labels.shape[1]).indices[:, :, None] == labels[:, None]).sum()
-
-
-def accuracy(model: nn.Module, split: Split | Part, recipe: Recipe) -> float:
-    """Return the fraction of the labels ``(N, k)`` that are among their image's k highest scores."""
-    scores = torch.cat(list(score(model.eval(), split.images, recipe.precision)))
-    return int(_hits(scores, split.labels.to(scores.device))) / split.labels.numel()
-
-
 @torch.no_grad()
 def validate(objective: Objective, task: Task) -> dict[str, float]:
     """Return the loss that training minimises, and the accuracy, on the held-out images in eval mode."""
@@ -144,7 +132,7 @@ def validate(objective: Objective, task: Task) -> dict[str, float]:
     for batch, truth in zip(batches(split.images), labels.split(batch_rows(split.images.shape)), strict=True):
         loss, scores = objective(as_input(batch, device), truth, weights)
         losses.append(loss)
-        hits.append(_hits(scores, truth))
+        hits.append((scores.topk(truth.shape[1]).indices[:, :, None] == truth[:, None]).sum())
     if not math.isfinite(mean := float(torch.stack(losses).sum()) / len(labels)):
         raise TrainingError(f"the validation loss is {mean}; try a lower --lr")
     return {"validation_loss": mean, "validation_accuracy": int(torch.stack(hits).sum()) / labels.numel()}

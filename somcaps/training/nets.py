@@ -20,17 +20,13 @@ MAX_BORROWED_PARAMETERS = 350_000_000
 MARGIN_LOGIT_SCALE = 5.5
 
 
-class DoesNotFit(ValueError):
-    """The model does not suit the images or the classes, or is too large to store."""
-
-
 def check_size(model: nn.Module, recipe: Recipe, image_shape: tuple[int, ...]) -> None:
     """Refuse a model whose checkpoint could not be read again."""
     limit = MAX_BORROWED_PARAMETERS if recipe.borrows_weights else MAX_PARAMETERS
     if recipe.keep_best and recipe.borrows_weights:  # which takes 4 bytes more
         limit = limit * 3 // 4
     if (size := sum(p.numel() for p in model.parameters())) > limit:
-        raise DoesNotFit(
+        raise ValueError(
             f"images of shape {image_shape} need a model of {size:,} parameters, over the limit of {limit:,}"
         )
 
@@ -69,14 +65,11 @@ def new(
         model = wrap(recipe, image_shape, classes, own)
         _check_decoder(own, recipe)
     else:
-        try:
-            if base is None:
-                with torch.device("meta"), warnings.catch_warnings():  # which takes no memory
-                    warnings.simplefilter("ignore")  # the real one gives them
-                    check_size(recipe.build(image_shape, len(classes)), recipe, image_shape)
-            model = build(recipe, image_shape, classes, base)
-        except ValueError as error:
-            raise DoesNotFit(str(error)) from error
+        if base is None:
+            with torch.device("meta"), warnings.catch_warnings():  # which takes no memory
+                warnings.simplefilter("ignore")  # the real one gives them
+                check_size(recipe.build(image_shape, len(classes)), recipe, image_shape)
+        model = build(recipe, image_shape, classes, base)
     check_size(model, recipe, image_shape)
     if own is not None or recipe.options:
         _try_out(model, recipe)
@@ -85,7 +78,7 @@ def new(
 
 def _check_decoder(own: nn.Module, recipe: Recipe) -> None:
     if recipe.reconstruction and not hasattr(own, "reconstruct"):
-        raise DoesNotFit("reconstruction needs a model with a method reconstruct(routed, labels)")
+        raise ValueError("reconstruction needs a model with a method reconstruct(routed, labels)")
     if not recipe.reconstruction and any(isinstance(m, DenseDecoder | ConvDecoder) for m in own.modules()):
         warnings.warn(
             "The model's decoder is not trained. That takes a method reconstruct(routed, labels), and "
@@ -97,14 +90,14 @@ def _check_decoder(own: nn.Module, recipe: Recipe) -> None:
 @torch.no_grad()
 def _try_out(model: Classifier, recipe: Recipe) -> None:
     if not any(p.requires_grad for p in model.parameters()):
-        raise DoesNotFit("the model has no parameter to train")
+        raise ValueError("the model has no parameter to train")
     shape, wanted = (2, *model.image_shape), (2, len(model.classes))
     try:
         scores, capsules = model.eval()(torch.zeros(shape, device=device_of(model)))
     except (RuntimeError, ValueError) as error:
-        raise DoesNotFit(f"the model fails on images of shape {shape}: {error}") from error
+        raise ValueError(f"the model fails on images of shape {shape}: {error}") from error
     if (got := tuple(scores.shape)) != wanted:
-        raise DoesNotFit(f"the model must return scores of shape {wanted}, one for each class, got {got}")
+        raise ValueError(f"the model must return scores of shape {wanted}, one for each class, got {got}")
     lengths = capsules.shape[:-1] == scores.shape and torch.allclose(scores, capsules.norm(dim=-1), 1e-3, 0)
     if recipe.model == CUSTOM and recipe.loss != "margin" and lengths and 0 < scores.max() < 1:
         warnings.warn(

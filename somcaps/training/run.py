@@ -90,7 +90,7 @@ def start(settings: dict[str, Any], job: Job, *, overwrite: bool) -> Classifier:
         reseed(recipe.seed, 0)
         try:
             model = nets.new(recipe, data.image_shape, data.classes, base, job.model)
-        except nets.DoesNotFit as error:
+        except ValueError as error:
             raise TrainingError(f"{data.source}: {error}") from error
         run = Run(recipe, absolute(job.source), *fingerprints, model)
         if job.out:
@@ -110,7 +110,7 @@ def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier
             on_leader(board.check_installed)
             job = replace(job, tensorboard=True)
         try:
-            checkpoint.check_optimizer(run.optimizer_state, run.model, run.recipe, stepped=bool(run.losses))
+            checkpoint.check_optimizer(run.optimizer_state, run.model, run.recipe, stepped=bool(run.history))
         except ValueError as error:
             raise TrainingError(
                 f"{out / CHECKPOINT}: {error}; train the same parts of it as before"
@@ -130,7 +130,7 @@ def resume(settings: Callable[[Recipe], dict[str, Any]], job: Job) -> Classifier
             )
         run.data, run.held_out_fingerprint = absolute(job.source) or run.data, scored
         on_leader(checkpoint.save_run, run, out)  # so that a folder that cannot be written shows at once
-        job.say(f"Resuming after epoch {len(run.losses)} of {run.recipe.epochs}.")
+        job.say(f"Resuming after epoch {len(run.history)} of {run.recipe.epochs}.")
         return _finish(run, data, job)
 
 
@@ -218,7 +218,7 @@ def _finish(run: Run, data: Data, job: Job) -> Classifier:
         "data_is_canonical": data.canonical,
         "skipped": data.skipped,
         "parameters": parameters,
-        "train_losses": run.losses,
+        "train_losses": [entry["train_loss"] for entry in run.history],
         "history": run.history,
         "kept_epoch": run.kept_epoch or len(run.history),
         "train_seconds": round(run.seconds, 1),

@@ -35,11 +35,6 @@ class Run:
     stopped: bool = False
 
     @property
-    def losses(self) -> list[float]:
-        """The mean training loss of each finished epoch."""
-        return [entry["train_loss"] for entry in self.history]
-
-    @property
     def best_epoch(self) -> int | None:
         """The first epoch of lowest validation loss, counted from 1."""
         scored = [entry for entry in self.history if "validation_loss" in entry]

@@ -99,7 +99,8 @@ def test_a_large_file_is_measured_and_then_read_in_chunks(tmp_path, monkeypatch,
 def test_the_size_limit_is_256_mebibytes(tmp_path):
     path = tmp_path / "file"
     path.write_bytes(header(256, 1024, 1024))
-    assert _idx.read_shape(path, 3) == (256, 1024, 1024)
+    with pytest.raises(DataError, match="cut short"):
+        _idx.read_idx(path, 3)
     path.write_bytes(header(1, 1, 2**28 + 1))
     with pytest.raises(DataError, match="over the limit"):
-        _idx.read_shape(path, 3)
+        _idx.read_idx(path, 3)

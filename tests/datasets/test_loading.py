@@ -167,6 +167,7 @@ def test_the_full_mnist_and_the_sample_drawn_from_it():
             assert torch.equal(part.images[part.labels == digit], whole.images[first])
 
 
+@pytest.mark.slow
 def test_the_full_fashion_mnist():
     full = load_full("fashion-mnist")
     assert full.canonical

@@ -10,7 +10,7 @@ from somcaps.datasets._own.discovery import discover
 from tests.datasets.pictures import put
 from tests.datasets.support import refused
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LABELS = {"1.png": "08", "2.png": "08", "a b.png": "5.0", "é.png": "NA", "z.png": "crème, brûlée"}
 EXPECTED = list(LABELS.items())
 

@@ -80,5 +80,5 @@ def test_bad_arguments_are_named():
         attention(children, torch.randn(1, 3, 5))
     with pytest.raises(TypeError, match="parents must have the module's dtype"):
         attention(children, torch.randn(2, 3, 5).double())
-    with pytest.raises(ValueError, match="PerSampleSOMRouting"):
-        attention(children, SOMRouting(3, 5)(torch.randn(2, 6, 3, 5)))
+    with pytest.raises(ValueError, match="capsules are its map"):
+        attention(children, SOMRouting.thesis(3, 5)(torch.randn(2, 6, 3, 5)))

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from somcaps.generative import ConstellationModel, PartAppearance, VonMisesFisher
+from tests.generative.constellation.helpers import tensors
 
 DEVICE = torch.device("lazy")
 
@@ -56,7 +57,8 @@ def constellation_results(device):
     looks = PartAppearance([torch.eye(3)], [torch.ones(3, 3, 2)], noise=0.1)
     model = ConstellationModel([[(1, 2), (3, 1), (3, 3)]], appearance=looks)
     points, features = torch.tensor([[(1.0, 2), (3, 1), (3, 3)]]).to(device), torch.eye(3)[None].to(device)
-    return [*model.infer(points, features=features, method="sinkhorn"), model.infer(points).surprise]
+    result = model.infer(points, features=features, method="sinkhorn")
+    return [*tensors(result).values(), model.infer(points).surprise]
 
 
 @pytest.mark.parametrize("compute", [sphere_results, constellation_results])

@@ -134,5 +134,5 @@ def test_bad_arguments_are_named():
         model.sample(parents * math.nan)
     with pytest.raises(TypeError, match="mask must be a bool tensor"):
         model.infer(children, torch.ones(5, 6))
-    with pytest.raises(ValueError, match="PerSampleSOMRouting"):
-        model.sample(SOMRouting(2, 3)(torch.randn(5, 6, 2, 3)))
+    with pytest.raises(ValueError, match="capsules are its map"):
+        model.sample(SOMRouting.thesis(2, 3)(torch.randn(5, 6, 2, 3)))

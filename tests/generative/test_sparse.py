@@ -92,7 +92,7 @@ def test_the_trace_is_the_literal_energy_and_falls(top):
     assert result.energy[-1].sum() < result.energy[1].sum()  # a sample may settle in one step
 
 
-@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("labelled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("top", [DynamicRouting, SOMRouting.thesis])
 def test_stops_at_a_minimum_of_the_literal_energy(top, labelled):
     net, x = stack(top, SumRouting).double(), images(torch.float64)

@@ -51,7 +51,9 @@ def test_known_normalisers(dim, kappa, log_c):
     assert VonMisesFisher(axes[0], kappa).log_prob(axes[1]).item() == pytest.approx(log_c, abs=1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "tol"), [(torch.float32, 5e-5), (torch.float64, 1e-10)])
+@pytest.mark.parametrize(
+    ("dtype", "tol"), [(torch.float32, 5e-5), pytest.param(torch.float64, 1e-10, marks=pytest.mark.slow)]
+)
 def test_log_prob_matches_scipy_at_every_dim(dtype, tol):
     kappas = torch.tensor(KAPPAS, dtype=torch.float64)
     for dim in range(2, 65):
@@ -64,7 +66,9 @@ def test_log_prob_matches_scipy_at_every_dim(dtype, tol):
         assert_close(got.double(), torch.from_numpy(expected), atol=tol, rtol=tol / 50)
 
 
-@pytest.mark.parametrize(("dtype", "tol"), [(torch.float32, 1e-6), (torch.float64, 1e-9)])
+@pytest.mark.parametrize(
+    ("dtype", "tol"), [(torch.float32, 1e-6), pytest.param(torch.float64, 1e-9, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("dim", [2, 3, 8, 33, 61, 62, 64])
 def test_mean_entropy_and_score_match_scipy(dim, dtype, tol):
     loc, kappas = direction(dim), torch.tensor(KAPPAS, dtype=dtype, requires_grad=True)

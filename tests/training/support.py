@@ -77,7 +77,7 @@ def interrupted_after(epochs):
     save = checkpoint.save_run
 
     def save_or_stop(run, folder):
-        if len(run.losses) > epochs:
+        if len(run.history) > epochs:
             raise KeyboardInterrupt
         save(run, folder)
 

@@ -51,7 +51,7 @@ def assert_not_resumed(folder, cause):
 def assert_same_state(first, second):
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(first.optimizer_state, second.optimizer_state, rtol=0, atol=0)
-    assert (first.recipe, first.losses) == (second.recipe, second.losses)
+    assert (first.recipe, first.history) == (second.recipe, second.history)
 
 
 def test_load_model_gives_the_final_weights_in_eval_mode_and_draws_nothing(unbroken, recwarn):
@@ -131,12 +131,12 @@ EDITS = {
     "no-optimiser": (lambda c: c["optimizer_state"].clear(), "optimiser"),
     "no-step": (lambda c: c["optimizer_state"][0].pop("step"), "optimiser"),
     "bad-moment": (lambda c: c["optimizer_state"][0].update(exp_avg=torch.zeros(1)), "optimiser"),
-    "no-epochs": (lambda c: c.update(losses=[], history=[]), "optimiser"),
-    "other-history": (lambda c: c["history"].clear(), "does not agree with its losses"),
+    "no-epochs": (lambda c: c.update(history=[]), "optimiser"),
+    "other-history": (lambda c: c["history"][0].update(epoch=2), "epoch must be one of 1"),
     "bad-history": (lambda c: c["history"][0].update(validation_loss="low"), "must be a number"),
     "stray-best": (lambda c: c.update(best=c["model"]), "best epoch do not fit"),
     "bad-option": (lambda c: c["recipe"].update(options={"colour": 1}), "'colour' does not exist"),
-    "too-many-epochs": (lambda c: c.update(losses=[1.0] * 4), "4 epochs, out of 3"),
+    "too-many-epochs": (lambda c: c.update(history=c["history"][:1] * 4), "4 epochs, out of 3"),
     "data": (lambda c: c.update(data=5), "data must be a path"),
     "fingerprint": (lambda c: c.update(fingerprint=torch.zeros(2)), "fingerprint must be an integer"),
 }

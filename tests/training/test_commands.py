@@ -139,6 +139,7 @@ def test_evaluate_does_not_guess_at_a_split_that_has_changed(photos, tmp_path):
     assert_refused(command("evaluate", tmp_path / "run"), folder, "give the PATH")
 
 
+@pytest.mark.slow
 def test_multimnist_is_counted_by_digit_and_by_image(data, tmp_path):
     labels = torch.tensor([[0, 1], [1, 0], [2, 0], [2, 3]])
     found = tally([torch.tensor([[9.0, 8, 1, 0]] * 4)], labels, tuple("abcd"))

@@ -10,8 +10,8 @@ from somcaps.datasets import Split
 from somcaps.training import loop
 from somcaps.training.augment import sampling_mode
 from somcaps.training.error import TrainingError
-from somcaps.training.loop import accuracy, train_epoch
-from somcaps.training.objective import summed_loss
+from somcaps.training.loop import score, train_epoch, validate
+from somcaps.training.objective import Objective, summed_loss
 from somcaps.training.optimizer import make_optimizer
 from somcaps.training.processes import layout
 from somcaps.training.recipe import Recipe
@@ -59,22 +59,28 @@ def test_an_empty_share_of_a_batch_has_no_loss():
     assert summed_loss(torch.zeros(0, 7), torch.zeros(0, 1).long(), 0.1) == 0
 
 
+def accuracy(model, held_out):
+    return validate(Objective(model, Recipe()), Task(held_out, held_out, 4))["validation_accuracy"]
+
+
 def test_accuracy_counts_every_image_once_in_eval_mode():
     labels = torch.randint(4, (503,))
     guesses = torch.cat([(labels[:100] + 1) % 4, labels[100:]])
     model = PixelsAsScores()
-    assert accuracy(model, split(F.one_hot(guesses, 4), labels[:, None]), Recipe()) == 403 / 503
+    assert accuracy(model, split(F.one_hot(guesses, 4), labels[:, None])) == 403 / 503
     assert not model.training
 
 
 def test_accuracy_on_pairs_counts_each_label_in_either_order():
     pairs = split([[9, 8, 1, 0]] * 4, [[0, 1], [1, 0], [2, 0], [2, 3]])
-    assert accuracy(PixelsAsScores(), pairs, Recipe()) == (2 + 2 + 1 + 0) / 8
+    assert accuracy(PixelsAsScores(), pairs) == (2 + 2 + 1 + 0) / 8
 
 
 def test_scores_that_are_not_finite_get_no_accuracy():
     with pytest.raises(TrainingError, match="not finite"):
-        accuracy(PixelsAsScores(math.nan), split([[1, 2]], [[0]]), Recipe())
+        next(score(PixelsAsScores(math.nan), split([[1, 2]], [[0]]).images))
+    with pytest.raises(TrainingError, match="validation loss is nan"):
+        accuracy(PixelsAsScores(math.nan), split([[1, 2]], [[0]]))
 
 
 def toy_task(count):

@@ -67,7 +67,7 @@ def test_ctrl_c_in_a_step_prints_a_command_that_finishes_the_run(data, unbroken,
 def test_a_kill_while_a_checkpoint_is_written_leaves_the_last_one(data, unbroken, tmp_path):
     process = signalled(flags(data, tmp_path), name="SIGKILL", function="os.fsync", call=6)
     assert process.returncode == -signal.SIGKILL, process.stderr
-    assert len(read(tmp_path / "checkpoint.pt")["losses"]) == 2
+    assert len(read(tmp_path / "checkpoint.pt")["history"]) == 2
     assert list(tmp_path.glob(".*.tmp"))
     succeed(*flags(data, tmp_path, "--resume"))
     assert_same_run(tmp_path, unbroken)
@@ -156,7 +156,7 @@ def test_a_large_model_is_saved_by_the_clock_and_at_the_end(data, tmp_path, monk
     saved = []
     monkeypatch.setattr(epochs, "LARGE_PARAMETERS", 1)
     monkeypatch.setattr(epochs, "LARGE_SAVE_SECONDS", seconds)
-    monkeypatch.setattr(checkpoint, "save_run", lambda stored, _: saved.append(len(stored.losses)))
+    monkeypatch.setattr(checkpoint, "save_run", lambda stored, _: saved.append(len(stored.history)))
     succeed(*flags(data, tmp_path))
     assert saved == expected
 

@@ -75,6 +75,7 @@ def test_the_test_split_is_never_in_the_history(data, unbroken, tmp_path):
     assert "validation_loss" in metrics(tmp_path / "a")["history"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("scripted")
 def test_patience_alone_says_that_the_best_epoch_was_not_kept(data, tmp_path):
     said = succeed(*flags(data, tmp_path, *WATCHED, "--epochs", 5, "--patience", 1)).out
@@ -128,6 +129,7 @@ def test_what_cannot_be_watched_is_refused(data, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_epoch_once_with_each_parent_s_share(data, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     stop_early(*flags(data, tmp_path, *WATCHED, "--tensorboard"))

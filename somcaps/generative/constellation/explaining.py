@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from somcaps.generative.constellation.appearance import Looks, Traits
+from somcaps.generative.constellation.appearance import Traits
 from somcaps.generative.constellation.detection import Judge, detect, may_be_tidy
 from somcaps.generative.constellation.frames import WIDE, Frame, Units, check_count, frames, ground_of
 from somcaps.generative.constellation.inputs import Scenes
@@ -65,9 +65,10 @@ def explain(scenes: Scenes, core: np.ndarray, scale: Units, query: Query, traits
     small = may_be_tidy(query, counts) & (counts <= SMALL) & (scale.reach <= WIDE)
     pending = scenes.mask.sum(1) > 1
     results, guesses = [], {}
-    for frame in frames(scenes, core & small[:, None], scale, [len(shape.parts) for shape in query.shapes]):
+    sizes = [len(shape.parts) for shape in query.shapes]
+    for frame in frames(scenes, core & small[:, None], scale, sizes, traits):
         rows = frame.scenes[:, 0]
-        found, settled = _guess(scenes, frame, scale, query, traits)
+        found, settled = _guess(scenes, frame, scale, query)
         pending[rows[settled]] = False
         for row in np.flatnonzero(~settled).tolist():
             guesses[rows[row]] = found.take(found.scene == row)
@@ -87,9 +88,7 @@ def explain(scenes: Scenes, core: np.ndarray, scale: Units, query: Query, traits
     return Found.join(results, query.width)
 
 
-def _guess(
-    scenes: Scenes, frame: Frame, scale: Units, query: Query, traits: Traits | None
-) -> tuple[Found, np.ndarray]:
+def _guess(scenes: Scenes, frame: Frame, scale: Units, query: Query) -> tuple[Found, np.ndarray]:
     """Return the beam search's objects, and for which of the frame's scenes they need no second opinion."""
     rows, count = frame.scenes[:, 0], frame.slots.shape[1]
     radius = None
@@ -97,8 +96,7 @@ def _guess(
         radius = torch.from_numpy(np.array(query.radius) / (scenes.scale * scale.unit)[rows]).to(
             frame.points.real
         )
-    looks = None if traits is None or frame.features is None else Looks.of(traits, frame.features)
-    choice = beam_search(frame.points, query, looks, Limits(radius, query.min_parts or 3))
+    choice = beam_search(frame.points, query, frame.looks, Limits(radius, query.min_parts or 3))
     chosen = choice.chosen.cpu().numpy()
     shape, points = choice.shape.cpu().numpy()[chosen], choice.points.cpu().numpy()[chosen]
     ground = ground_of(scenes, frame.scenes, frame.slots)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from somcaps.generative._exact import able_device
+from somcaps.generative.constellation.appearance import Looks, Traits
 from somcaps.generative.constellation.inputs import Scenes
 from somcaps.generative.constellation.neighbours import NEIGHBOURS, Field
 from somcaps.generative.constellation.surprise import Ground
@@ -40,7 +41,7 @@ class Frame(NamedTuple):
     scenes: np.ndarray  # (B, 1), rows of the user's batch
     slots: np.ndarray  # (B, M), columns of the user's batch
     points: Tensor  # (B, M), complex
-    features: Tensor | None  # (B, M, D)
+    looks: Looks | None
 
 
 def check_count(mask: np.ndarray, limit: int, reason: str) -> None:
@@ -128,11 +129,15 @@ def units_of_used(points: np.ndarray, used: np.ndarray, scale: Units) -> Units:
     )
 
 
-def frames(scenes: Scenes, mask: np.ndarray, scale: Units, sizes: Sequence[int]) -> Iterator[Frame]:
+def frames(
+    scenes: Scenes, mask: np.ndarray, scale: Units, sizes: Sequence[int], traits: Traits | None = None
+) -> Iterator[Frame]:
     """Yield the points under ``mask`` as tensors, in `groups`."""
     device, dtype = able_device(scenes.device), scenes.dtype
     for rows, slots in groups(mask, sizes):
         points = (scenes.points[rows, slots] - scale.centre[rows[:, 0]]) / scale.unit[rows[:, 0]]
-        features = None if scenes.features is None else torch.from_numpy(scenes.features[rows, slots])
         moved = torch.from_numpy(points).to(device, torch.promote_types(dtype, torch.complex64))
-        yield Frame(rows, slots, moved, None if features is None else features.to(device, dtype))
+        looks = None
+        if traits is not None and scenes.features is not None:
+            looks = Looks.of(traits, torch.from_numpy(scenes.features[rows, slots]).to(device, dtype))
+        yield Frame(rows, slots, moved, looks)

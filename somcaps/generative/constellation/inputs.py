@@ -173,10 +173,7 @@ def _stack(name: str, value: Any, axes: int) -> tuple[np.ndarray, list[int] | No
 def read_array(name: str, value: Any) -> np.ndarray:
     """Return a fresh array of bool, int64, float32, float64 or complex numbers."""
     if isinstance(value, Tensor):
-        value = value.detach().cpu()
-        value = (
-            (value.float() if value.dtype == torch.bfloat16 else value).resolve_conj().resolve_neg().numpy()
-        )
+        value = (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy(force=True)
     if np.ma.is_masked(value):
         value = value.astype(np.float64).filled(np.nan)
     try:

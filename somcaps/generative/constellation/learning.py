@@ -55,7 +55,7 @@ def em_step(
     layout = Layout(torch.cat([templates[shape] for shape in shapes]), [len(templates[s]) for s in shapes])
     moment, weight, total = torch.zeros_like(layout.parts), torch.zeros_like(layout.parts.real), 0.0
     for points in scenes:
-        matches, odds = search(points, layout, None, tolerance)
+        matches, odds = search(points, layout, tolerance)
         problem = Problem(points, matches.any(-1), layout, None, mixture=False)
         precision = matches.new_full((len(points), 1), LAST_PRECISION)
         resp = problem.normalise(problem.evaluate(problem.with_dummies(matches), precision)[1])[:, :-1]

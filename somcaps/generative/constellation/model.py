@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from somcaps._checks import check_choice, check_flag, check_int, check_number
+from somcaps._checks import check_choice, check_dtype, check_flag, check_int, check_number
 from somcaps._precision import no_autocast
 from somcaps.generative.constellation.appearance import PartAppearance, Traits
 from somcaps.generative.constellation.explaining import check_size, explain
@@ -81,8 +81,7 @@ class ConstellationModel(nn.Module):
             appearance = PartAppearance(
                 [means[k] for k in ids], [loadings[k] for k in ids], noise=appearance.noise
             )
-        if dtype is not None and not dtype.is_floating_point:
-            raise TypeError(f"dtype must be a floating-point type, got {dtype}")
+        check_dtype(dtype)
         self.appearance = appearance
         normalised = [normalise(template, dtype) for template in tensors]
         self.register_buffer("parts", torch.cat([normalised[k] for k in ids]).to(device))
@@ -254,10 +253,8 @@ class ConstellationModel(nn.Module):
 
 def _enough_objects(found: Found, query: Query, layout: Layout, unbounded: np.ndarray) -> np.ndarray:
     """Return the model's objects, with those of unknown number repeated as often as any scene needs."""
-    repeats, kinds = (
-        np.ones(len(unbounded), int),
-        np.array([shape.kind for shape in query.shapes])[found.shape],
-    )
+    repeats = np.ones(len(unbounded), int)
+    kinds = np.array([shape.kind for shape in query.shapes])[found.shape]
     for kind, objects in enumerate(layout.kinds):
         most = np.bincount(found.scene[kinds == kind]).max(initial=0)
         repeats[objects[unbounded[objects].argmax()]] += max(0, most - len(objects))

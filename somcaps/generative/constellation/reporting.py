@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from somcaps.generative.constellation.appearance import Looks, Traits
+from somcaps.generative.constellation.appearance import Traits
 from somcaps.generative.constellation.frames import SPACING, Frame, Units, frames, ground_of, groups
 from somcaps.generative.constellation.inputs import Scenes
 from somcaps.generative.constellation.poses import Poses
@@ -47,11 +47,8 @@ class Report:
         batch, objects = len(scenes.mask), (len(scenes.mask), len(layout.spans))
         self.matches = np.full(scenes.mask.shape, -1)
         self.shift, self.turn = np.zeros(objects, complex), np.zeros(objects, complex)
-        self.presence, self.errors, self.chance = (
-            np.zeros(objects),
-            np.zeros(objects),
-            np.full(objects, np.inf),
-        )
+        self.presence, self.errors = np.zeros(objects), np.zeros(objects)
+        self.chance = np.full(objects, np.inf)
         self.mirrored, self.elbo = np.zeros(objects, bool), np.zeros(batch)
         self.latents = None if traits is None else np.zeros((*objects, traits.loadings.shape[2]))
         self.responsibilities: np.ndarray | None = None
@@ -113,16 +110,11 @@ class Report:
             shape, np.float64 if self.scenes.dtype == torch.float64 else np.float32
         )
         holders = np.full((len(mask), len(self.owner)), -1)
-        for frame in frames(self.scenes, mask, scale, self.layout.sizes.tolist()):
+        for frame in frames(self.scenes, mask, scale, self.layout.sizes.tolist(), self.traits):
             layout = self._posed_layout(frame.scenes[:, 0])
             layout = layout.with_parts(layout.parts.to(frame.points))
-            looks = (
-                None
-                if self.traits is None or frame.features is None
-                else Looks.of(self.traits, frame.features)
-            )
             used = torch.ones_like(frame.points, dtype=torch.bool)
-            problem = Problem(frame.points, used, layout, looks, options.mixture)
+            problem = Problem(frame.points, used, layout, frame.looks, options.mixture)
             if options.restarts is None:
                 start = self.matches[frame.scenes, frame.slots][..., None] == np.arange(len(self.owner))
                 resp = anneal(problem, problem.with_dummies(torch.from_numpy(start).to(frame.points.real)))
@@ -180,24 +172,22 @@ class Report:
         shift = np.where(present, scenes.origin + scenes.scale * self.shift, 0)
         turn = np.where(present, scenes.scale * self.turn, 0)
         parts = shift[:, self.owner] + turn[:, self.owner] * self._posed_layout(slice(None)).parts.numpy()
-        result = ConstellationResult(
+        return ConstellationResult(
             objects=tensor(np.where(self.matches >= 0, self.owner[self.matches], -1)),
             unexplained=tensor(scenes.mask & (self.matches < 0)),
-            responsibilities=None if self.responsibilities is None else tensor(self.responsibilities),  # type: ignore[arg-type]
+            _responsibilities=None if self.responsibilities is None else tensor(self.responsibilities),
             poses=tensor(np.stack([shift.real, shift.imag, turn.real, -turn.imag], -1)),
             parts=tensor(np.stack([parts.real, parts.imag], -1)),
             presence=tensor(self.presence),
             elbo=tensor(self.elbo),
             latents=None if self.latents is None else tensor(self.latents),
+            matches=tensor(self.matches),
+            errors=tensor(scenes.scale * self.errors),
+            surprise=tensor(-self.chance / math.log(10)),
+            mirrored=tensor(self.mirrored),
+            template_ids=torch.from_numpy(template_ids).to(scenes.device),
+            sizes=tuple(self.layout.sizes.tolist()),
         )
-        result.matches, result.mirrored = tensor(self.matches), tensor(self.mirrored)
-        result.errors, result.surprise = (
-            tensor(scenes.scale * self.errors),
-            tensor(-self.chance / math.log(10)),
-        )
-        result.template_ids = torch.from_numpy(template_ids).to(scenes.device)
-        result.sizes = tuple(self.layout.sizes.tolist())
-        return result
 
 
 def _likeliest(resp: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:

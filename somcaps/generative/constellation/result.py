@@ -1,28 +1,18 @@
 """What inference returns."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class _Fields(NamedTuple):
-    objects: Tensor
-    unexplained: Tensor
-    responsibilities: Tensor
-    poses: Tensor
-    parts: Tensor
-    presence: Tensor
-    elbo: Tensor
-    latents: Tensor | None
-
-
-class ConstellationResult(_Fields):
+@dataclass(eq=False, kw_only=True)
+class ConstellationResult:
     """An explanation of B scenes of M points by K objects with N parts in all.
 
-    A scene given without a batch axis gets none here. As a tuple, the result is its first eight attributes.
-    The others are read by name, and are None in a result that was rebuilt from those eight.
+    A scene given without a batch axis gets none here.
 
     Poses refer to the model's ``templates``. RANSAC numbers identical templates in the order of their first
     points. Of exact duplicates it uses the first, and a later one only for another object.
@@ -49,24 +39,34 @@ class ConstellationResult(_Fields):
         sizes: Each object's number of parts, by which ``parts`` splits.
     """
 
-    matches: Tensor = None  # type: ignore[assignment]
-    errors: Tensor = None  # type: ignore[assignment]
-    surprise: Tensor = None  # type: ignore[assignment]
-    mirrored: Tensor = None  # type: ignore[assignment]
-    template_ids: Tensor = None  # type: ignore[assignment]
-    sizes: tuple[int, ...] = None  # type: ignore[assignment]
-    _built: Tensor | None = None
+    objects: Tensor
+    unexplained: Tensor
+    _responsibilities: Tensor | None = field(repr=False)
+    poses: Tensor
+    parts: Tensor
+    presence: Tensor
+    elbo: Tensor
+    latents: Tensor | None
+    matches: Tensor
+    errors: Tensor
+    surprise: Tensor
+    mirrored: Tensor
+    template_ids: Tensor
+    sizes: tuple[int, ...]
+
+    def __new__(cls, *stored: Any, **_: Any) -> "ConstellationResult":
+        # A file of 0.1 to 0.3 passes the first eight fields here. What its release lacked stays None.
+        result = super().__new__(cls)
+        vars(result).update(zip_longest(cls.__dataclass_fields__, stored))
+        return result
 
     @property
     def responsibilities(self) -> Tensor:
-        stored = self._stored()[2]
-        if stored is not None or self.matches is None:
-            return stored
-        if self._built is None:
+        if self._responsibilities is None:
             part = self.matches[..., None]
             blank = self.poses.new_zeros(*self.matches.shape, self.parts.shape[-2])
-            self._built = blank.scatter_(-1, part.clamp_min(0), (part >= 0).to(blank))
-        return self._built
+            self._responsibilities = blank.scatter_(-1, part.clamp_min(0), (part >= 0).to(blank))
+        return self._responsibilities
 
     @property
     def centres(self) -> Tensor:
@@ -82,29 +82,6 @@ class ConstellationResult(_Fields):
     def angles(self) -> Tensor:
         """``(B, K)``, each template's turn from the x axis towards the y axis, in radians from -pi to pi."""
         return torch.atan2(0 - self.poses[..., 3], self.poses[..., 2])
-
-    def _stored(self) -> tuple[Any, ...]:
-        return tuple(tuple.__iter__(self))
-
-    def __iter__(self) -> Iterator[Any]:
-        return (getattr(self, name) for name in self._fields)
-
-    def __getitem__(self, index: Any) -> Any:
-        names = self._fields[index]
-        return getattr(self, names) if isinstance(names, str) else tuple(getattr(self, n) for n in names)
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return self._stored()
-
-    def __repr__(self) -> str:
-        names = [name for name in self._fields if name != "responsibilities"] + ["errors", "surprise"]
-        return f"ConstellationResult({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
-
-    def _replace(self, /, **changes: Any) -> "ConstellationResult":
-        """Return a copy with other values for some of the eight fields. The other attributes are kept."""
-        new = type(self)(*_Fields(*self._stored())._replace(**changes))
-        vars(new).update(vars(self))
-        return new
 
 
 torch.serialization.add_safe_globals([ConstellationResult])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from somcaps._checks import check_int, check_number
+from somcaps._checks import check_dtype, check_int, check_number
 from somcaps.generative.constellation.templates import check_templates, to_complex
 
 SQUARE = ((1, 1), (3, 1), (3, 3), (1, 3))
@@ -69,8 +69,7 @@ def sample_constellations(
     num_scenes, sigma = check_int("num_scenes", num_scenes), check_number("sigma", sigma, 0)
     clutter, missing = check_int("clutter", clutter, 0), check_int("missing", missing, 0)
     spread, tensors = check_number("spread", spread, 0), check_templates(templates)
-    if dtype is not None and not dtype.is_floating_point:
-        raise TypeError(f"dtype must be a floating-point type, got {dtype}")
+    check_dtype(dtype)
     smallest = min(len(template) for template in tensors)
     if missing >= smallest:
         raise ValueError(f"missing must be below the smallest template's {smallest} parts, got {missing}")

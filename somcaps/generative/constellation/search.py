@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     odds: Tensor  # (B,), the explanation's log odds against pure clutter
 
 
-def search(points: Tensor, layout: Layout, looks: Looks | None, tolerance: float) -> tuple[Tensor, Tensor]:
+def search(points: Tensor, layout: Layout, tolerance: float) -> tuple[Tensor, Tensor]:
     """Explain ``points`` ``(B, M)`` by the objects of ``layout`` and clutter.
 
     Returns:
@@ -39,7 +39,7 @@ def search(points: Tensor, layout: Layout, looks: Looks | None, tolerance: float
     """
     supply: list[float] = [len(objects) for objects in layout.kinds]
     query = Query(list_shapes(layout, False, False), supply, tolerance, None, None, None)
-    choice = beam_search(points, query, looks, ANY)
+    choice = beam_search(points, query, None, ANY)
     resp = _assign(choice.points, choice.shape, choice.chosen, layout, points.shape[1])
     return resp.to(choice.odds), choice.odds
 

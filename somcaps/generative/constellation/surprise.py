@@ -92,10 +92,8 @@ def measure(ground: Ground, query: Query, index: int, scene: np.ndarray, points:
         orders, outer = np.array(shape.orders), np.abs(shape.parts).argmax()
         turns = turn[:, None] * (shape.parts[orders[:, outer]] / shape.parts[outer])
         least = (turns.real + 1e-6 * turns.imag).argmax(1)[:, None]
-        turn, points = (
-            np.take_along_axis(turns, least, 1)[:, 0],
-            np.take_along_axis(points, orders[least[:, 0]], 1),
-        )
+        turn = np.take_along_axis(turns, least, 1)[:, 0]
+        points = np.take_along_axis(points, orders[least[:, 0]], 1)
     padded = np.full((len(points), query.width), -1)
     padded[:, :size] = points
     fit = shift, turn, error, np.sqrt(misses.max(1))

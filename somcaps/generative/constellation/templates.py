@@ -95,11 +95,8 @@ class Layout:
     def with_parts(self, parts: Tensor) -> "Layout":
         """Return this layout with other ``parts``: ``(N,)``, or ``(B, N)`` where scenes differ."""
         layout = copy(self)
-        layout.parts, layout.sizes, layout.owner = (
-            parts,
-            self.sizes.to(parts.device),
-            self.owner.to(parts.device),
-        )
+        layout.parts = parts
+        layout.sizes, layout.owner = self.sizes.to(parts.device), self.owner.to(parts.device)
         return layout
 
     def per_object(self, values: Tensor, dim: int = -1) -> Tensor:

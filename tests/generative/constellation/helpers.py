@@ -17,6 +17,12 @@ def name(options):
     return "-".join(options.values())
 
 
+def tensors(result):
+    """What a result of any release holds for each scene."""
+    names = ("objects", "unexplained", "responsibilities", "poses", "parts", "presence", "elbo", "latents")
+    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}
+
+
 def posed(template, centre, radius, angle):
     """The template with this centre, root-mean-square radius and rotation."""
     parts = torch.view_as_complex(torch.tensor(template, dtype=torch.float64))

@@ -24,7 +24,7 @@ def houses(result):
 
 
 @pytest.mark.parametrize("copies", [1, None])
-@pytest.mark.parametrize("strays", [4, 8, 60])
+@pytest.mark.parametrize("strays", [4, 8, pytest.param(60, marks=pytest.mark.slow)])
 def test_a_clump_neither_wins_nor_becomes_an_object(rng, strays, copies):
     clump = rng.normal((500, 400), 1, (8, strays, 2))
     points = np.concatenate([REAL + rng.normal(0, 0.5, (8, 5, 2)), clump], 1)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from somcaps.generative import ConstellationModel, ConstellationResult, PartAppearance, sample_constellations
+from somcaps.generative import ConstellationModel, PartAppearance, sample_constellations
 from tests.conftest import ROOT
 
-from .helpers import ARROW, GUIDED, HOUSE, KITE, SQUARE, TRIANGLE, name, place
+from .helpers import ARROW, GUIDED, HOUSE, KITE, SQUARE, TRIANGLE, name, place, tensors
 
 MODEL = ConstellationModel([HOUSE, ARROW])
 SCENE = np.concatenate([np.array(HOUSE) * 10 + 100, np.array(ARROW) * 10 + 300, [(40, 250)]])
@@ -36,7 +36,7 @@ clean_or_cluttered = pytest.mark.parametrize("strays", [STRAYS[:0], STRAYS], ids
 def test_one_scene_in_any_form_is_a_batch_of_one_without_the_axis(form):
     result, batch = MODEL.infer(form(SCENE)), MODEL.infer(SCENE[None])
     assert result.objects.tolist() == LABELS
-    assert_close(result[:7], tuple(field[0] for field in batch[:7]), check_dtype=False)
+    assert_close(tensors(result), {key: x[0] for key, x in tensors(batch).items()}, check_dtype=False)
     assert result.errors.shape == result.surprise.shape == result.angles.shape == (2,)
 
 
@@ -71,7 +71,7 @@ def test_copies_are_templates_listed_that_often():
     )
     model.load_state_dict(listed.state_dict())
     result = model.infer(scenes.points, scenes.mask)
-    assert_close(result, listed.infer(scenes.points, scenes.mask))
+    assert_close(tensors(result), tensors(listed.infer(scenes.points, scenes.mask)))
     assert result.template_ids.tolist() == [0, 0, 1]
 
 
@@ -142,20 +142,15 @@ def test_a_symmetric_template_is_turned_least(strays):
     assert result.matches[:4].tolist() == [3, 0, 1, 2]
 
 
-def test_a_result_is_still_a_tuple_of_eight_and_keeps_the_rest_when_saved(tmp_path):
+def test_a_result_is_whole_when_saved_or_copied_and_so_is_one_that_version_0_3_saved(tmp_path):
     result = MODEL.infer(SCENE)
     torch.save(result, tmp_path / "result.pt")
-    for other in (
-        torch.load(tmp_path / "result.pt", weights_only=True),
-        copy.deepcopy(result),
-        result._replace(latents=None),
-    ):
-        _, _, responsibilities, *rest = other
-        assert len(rest) == 5
-        assert torch.equal(responsibilities, torch.eye(10, 9).double())
-        assert other[2] is other._asdict()["responsibilities"] is responsibilities
-        assert torch.equal(other.surprise, result.surprise)
-    assert ConstellationResult(*result).surprise is None
+    files = tmp_path / "result.pt", ROOT / "tests/fixtures/format-3/constellation_result.pt"
+    for other in (copy.deepcopy(result), *(torch.load(file, weights_only=True) for file in files)):
+        assert torch.equal(other.responsibilities, torch.eye(10, 9).double())
+        assert_close(tensors(other), tensors(result))
+        assert_close(other.surprise, result.surprise)
+        assert (other.template_ids.tolist(), other.sizes) == ([0, 1], (5, 4))
 
 
 @pytest.mark.parametrize("case", ["plain", "features", "sinkhorn"])
@@ -170,7 +165,6 @@ def test_what_the_first_release_stored_gives_the_results_that_it_stored(case):
     options = {"method": "sinkhorn" if case == "sinkhorn" else "ransac"}
     options["features"] = None if case == "plain" else stored["features"]
     for model in (stored["model"], rebuilt):
-        assert_close(
-            model(stored["points"], stored["mask"], **options), stored["results"][case], atol=2e-3, rtol=1e-4
-        )
+        found = model(stored["points"], stored["mask"], **options)
+        assert_close(tensors(found), tensors(stored["results"][case]), atol=2e-3, rtol=1e-4)
     assert repr(stored["model"]) == repr(rebuilt)

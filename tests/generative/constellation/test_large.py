@@ -19,7 +19,7 @@ from somcaps.generative.constellation.surprise import Ground, measure
 from somcaps.generative.constellation.templates import Layout, to_complex
 from tests.conftest import ROOT, shared_path
 
-from .helpers import HOUSE, KITE, SQUARE, place
+from .helpers import HOUSE, KITE, SQUARE, place, tensors
 
 SEVEN = np.random.default_rng(1).normal(size=(7, 2))
 
@@ -118,10 +118,7 @@ def test_thousands_of_points_need_no_matrix_of_points_by_parts():
     assert result.objects.tolist() == [m // 6 for m in range(120)] + [-1] * 5880
     # The matrix would take 336 MB.
     assert peak < 60e6
-    assert (
-        max(value.numel() for value in (*result._stored(), *vars(result).values()) if torch.is_tensor(value))
-        < 20000
-    )
+    assert max(value.numel() for value in vars(result).values() if torch.is_tensor(value)) < 20000
 
 
 def test_threads_and_scipy_change_nothing(monkeypatch):
@@ -131,7 +128,7 @@ def test_threads_and_scipy_change_nothing(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setitem(sys.modules, "scipy.spatial", None)
     other = model.infer(points, radius=(9, 21))
-    torch.testing.assert_close((other, other.surprise), (plain, plain.surprise))
+    torch.testing.assert_close((tensors(other), other.surprise), (tensors(plain), plain.surprise))
     with pytest.raises(ImportError, match=r"more than 512 points need SciPy.*`points`"):
         model.infer(planted(513))
 

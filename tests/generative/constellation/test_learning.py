@@ -16,7 +16,7 @@ def shape_error(learnt, true):
     return float(2 - 2 * overlap) ** 0.5 if overlap < 1 else 0.0
 
 
-@pytest.mark.parametrize(("sigma", "limit"), [(0.0, 0.005), (0.1, 0.05)])
+@pytest.mark.parametrize(("sigma", "limit"), [(0.0, 0.005), pytest.param(0.1, 0.05, marks=pytest.mark.slow)])
 def test_the_benchmarks_shapes_are_recovered(sigma, limit):
     scenes = sample_constellations(64, sigma=sigma, seed=0)
     model = ConstellationModel.from_scenes(

@@ -6,7 +6,7 @@ import torch
 
 from somcaps.generative import ConstellationModel, sample_constellations, segmentation_metrics
 
-from .helpers import GUIDED, KITE, RANDOM, SQUARE, TRIANGLE, design, name, posed
+from .helpers import GUIDED, KITE, RANDOM, SQUARE, TRIANGLE, design, name, posed, tensors
 
 MODEL = ConstellationModel([SQUARE, TRIANGLE, SQUARE])
 
@@ -118,6 +118,7 @@ def test_the_elbo_prefers_the_cleaner_scene_and_agrees_between_ransac_and_sinkho
     torch.testing.assert_close(MODEL.infer(points).elbo, elbo - 7 * math.log(11 / 7) - 4 * math.log(11 / 4))
 
 
+@pytest.mark.slow
 def test_seed_and_restarts_steer_the_random_start():
     scenes = sample_constellations(8, seed=0)
     first, again, other, more = (
@@ -145,7 +146,7 @@ def test_autocast_gradients_and_the_default_device_do_not_leak_in(options):
     expected = MODEL.infer(points, **options)
     with torch.autocast("cpu"), torch.device("meta"):
         result = MODEL.infer(points.clone().requires_grad_(), **options)
-    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close(tensors(result), tensors(expected))
     assert not result.poses.requires_grad
 
 

@@ -12,7 +12,7 @@ from somcaps.generative.constellation.proposals import propose
 from somcaps.generative.constellation.search import search
 from somcaps.generative.constellation.templates import Layout, to_complex
 
-from .helpers import KITE, SQUARE, TRIANGLE
+from .helpers import KITE, SQUARE, TRIANGLE, tensors
 
 
 def literal_terms(points, parts, matched):
@@ -57,7 +57,7 @@ def test_the_beam_finds_the_best_set_of_candidates(seed):
     sets = squares + triangles + [(a[0] | b[0], a[1] + b[1]) for a, b in pairs if not a[0] & b[0]]
     strays = torch.tensor([8.0 - len(used) for used, _ in sets]).double()
     scores = scoring.evidence(*torch.stack([terms for _, terms in sets]).T) + scoring.clutter(strays)
-    _, odds = search(points, Layout(to_complex(model.parts), model.sizes), None, 1.0)
+    _, odds = search(points, Layout(to_complex(model.parts), model.sizes), 1.0)
     torch.testing.assert_close(odds[0], scores.max() - scoring.clutter(strays.new_tensor(8)))
 
 
@@ -77,4 +77,4 @@ def test_a_small_memory_budget_changes_nothing(monkeypatch):
     whole = model.infer(scenes.points, scenes.mask)
     monkeypatch.setattr("somcaps.generative.constellation.proposals.BUDGET", 4000)
     monkeypatch.setattr("somcaps.generative.constellation.frames.BUDGET", 4000)
-    torch.testing.assert_close(model.infer(scenes.points, scenes.mask), whole)
+    torch.testing.assert_close(tensors(model.infer(scenes.points, scenes.mask)), tensors(whole))

@@ -5,7 +5,7 @@ import torch
 
 from somcaps.generative import ConstellationModel, sample_constellations
 
-from .helpers import GUIDED, KITE, RANDOM, SQUARE, TRIANGLE, name, posed
+from .helpers import GUIDED, KITE, RANDOM, SQUARE, TRIANGLE, name, posed, tensors
 
 MODEL = ConstellationModel([SQUARE, TRIANGLE, SQUARE])
 SCENE = torch.cat([posed(SQUARE, (0, 0), 1, 0.3), posed(TRIANGLE, (4, 1), 1.5, -1)])
@@ -34,7 +34,7 @@ def test_empty_scenes(options, shape):
     result = MODEL.infer(torch.full(shape, torch.nan), torch.zeros(shape[:2], dtype=torch.bool), **options)
     assert result.objects.shape == shape[:2]
     assert (result.objects == -1).all()
-    assert not any(field.any() for field in result[1:-1])
+    assert not any(x.any() for key, x in tensors(result).items() if key != "objects")
 
 
 @every
