@@ -21,7 +21,7 @@ from benchmarks._measure import RESULTS, ROOT, replace_block, table
 from benchmarks._runs import Run, once, spread
 from benchmarks._training import fit
 from somcaps.datasets import Dataset, Split, load
-from somcaps.maps import fit_map, novelty
+from somcaps.maps import SelfOrganizingMap, novelty
 from somcaps.models import CapsNet, conv_capsnet
 
 FOLDS = 5
@@ -49,7 +49,8 @@ def neighbour_score(reference: Tensor, seed: int, *, k: int, unit: bool) -> Scor
 
 
 def map_score(reference: Tensor, seed: int, *, radius: float | None, unit: bool) -> Score:
-    som = fit_map(scaled(reference, unit), LATTICE, seed=seed, radius=radius)
+    radius = 2.0 if radius is None else radius
+    som = SelfOrganizingMap(LATTICE, radius=radius, epochs=2, random_state=seed).fit(scaled(reference, unit))
     return lambda points: novelty(som, scaled(points, unit))
 
 

@@ -4,7 +4,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from somcaps._extras import need
-from somcaps.maps.fitting import fit_map
 from somcaps.maps.measures import (
     best_nodes,
     hit_map,
@@ -25,7 +24,6 @@ __all__ = [
     "SOMClassifier",
     "SelfOrganizingMap",
     "best_nodes",
-    "fit_map",
     "hit_map",
     "label_map",
     "nearest_inputs",

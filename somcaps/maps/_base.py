@@ -3,9 +3,12 @@
 import math
 import os
 import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib import import_module
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +33,7 @@ from somcaps.routing.som_rule import check_lattice
 
 Self = TypeVar("Self", bound="MapEstimator")
 METRICS = ("euclidean", "cosine", "manhattan")
+_LAYOUT = ("topology", "wrap", "metric", "standard", "known", "columns")
 
 
 def _tensor(x: Any) -> Any:
@@ -37,6 +41,22 @@ def _tensor(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return torch.from_numpy(x.copy())
     return x.cpu() if isinstance(x, Tensor) and x.device.type == "mps" else x
+
+
+def _like(other: Any, x: Tensor | None) -> Any:
+    """Return ``x`` beside ``other`` if that is a tensor, and else as an array."""
+    return None if x is None else x.to(other.device) if torch.is_tensor(other) else x.cpu().numpy()
+
+
+def _plain(option: Any) -> Any:
+    """Return as Python's own what a search over an array of options hands out."""
+    return option.tolist() if isinstance(option, (np.generic, np.ndarray)) else option
+
+
+def _check_count(name: str, count: Any, lattice: tuple[int, int] | None) -> int:
+    if check_int(name, count) > (nodes := math.prod(lattice or [math.inf])):
+        raise ValueError(f"{name} must be at most the {nodes} nodes, got {count}")
+    return int(count)
 
 
 class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -59,7 +79,7 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         topology: Topology = "rectangular",
         wrap: bool = False,
         metric: str = "euclidean",
-        standardize: bool = False,
+        standardize: bool | Literal["robust"] = False,
         radius: float | None = None,
         n_clusters: int | None = None,
         epochs: int = 1,
@@ -92,46 +112,51 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _trainer(self, ranks: Ranks) -> Trainer:
         """Check the options."""
-        lattice = optional("lattice", self.lattice, check_lattice)
-        topology = check_choice("topology", self.topology, TOPOLOGIES)
-        clusters = optional("n_clusters", self.n_clusters, check_int) or 1
+        lattice = optional("lattice", _plain(self.lattice), check_lattice)
+        topology, wrap = (
+            check_choice("topology", self.topology, TOPOLOGIES),
+            check_flag("wrap", _plain(self.wrap)),
+        )
         if lattice is not None:
-            check_wrap(lattice, topology, self.wrap)
-            if clusters > math.prod(lattice):
-                raise ValueError(f"n_clusters must be at most the {math.prod(lattice)} nodes, got {clusters}")
+            check_wrap(lattice, topology, wrap)
+        clusters = optional("n_clusters", self.n_clusters, _check_count, lattice) or 1
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
         return Trainer(
             lattice,
             topology,
-            check_flag("wrap", self.wrap),
+            wrap,
             check_choice("metric", self.metric, METRICS),
-            check_flag("standardize", self.standardize),
+            check_choice("standardize", _plain(self.standardize), (False, True, "robust")),
             optional("radius", self.radius, check_number, 0),
             check_int("epochs", self.epochs),
             check_int("random_state", seed, 0),
-            check_flag("compute_labels", self.compute_labels),
+            check_flag("compute_labels", _plain(self.compute_labels)),
             bool(self.verbose),
             ranks,
             shortest_side=math.ceil(math.sqrt(2 * clusters)),
         )
 
-    def _read(self, X: Any, fitted: bool = True) -> Points:
+    def _read(self, X: Any, fitted: bool = True, known: Tensor | None = None) -> Points:
         data = _tables.read(X, self._device())
         if fitted:
-            check_columns(data, list(getattr(self, "feature_names_in_", ())))
+            check_columns(data, self._columns())
             if data.dim != self.n_features_in_:
                 raise ValueError(
                     f"X has {data.dim} features, but {type(self).__name__} is expecting "
                     f"{self.n_features_in_} features as input"
                 )
-        return data.check(gaps=True)
+        return data.check(True, known)
+
+    def _columns(self) -> list[Any]:
+        return list(getattr(self, "feature_names_in_", self._state.get("columns", ())))
 
     def _prepare(self, X: Any, sample_weight: Any, fitted: bool) -> tuple[Trainer, Points]:
         """Check the options and this rank's rows."""
         ranks = Ranks(
-            check_flag("sync", self.sync), self._device() or (X.device if torch.is_tensor(X) else None)
+            check_flag("sync", _plain(self.sync)),
+            self._device() or (X.device if torch.is_tensor(X) else None),
         )
         if (
             self.sync
@@ -154,11 +179,10 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """Return what has been learnt. The options may have been changed since."""
         check_is_fitted(self)
         state = {name: _tensor(value) for name, value in self._state.items()}
-        layout = {name: state.pop(name) for name in ("topology", "wrap", "metric", "standard")}
+        layout = {name: state.pop(name, None) for name in _LAYOUT} | {"columns": self._columns()}
         som = Map(
             _tensor(self.nodes_),
             self.lattice_,
-            columns=list(getattr(self, "feature_names_in_", ())),
             clusters=_tensor(self.node_clusters_),
             device=self._device(),
             estimator=True,
@@ -167,42 +191,91 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         )
         return Fit(som, self.radius_, **state)
 
-    def _adopt(
-        self: Self, fit: Fit, home: torch.device | None, before: Fit | None = None, **more: Any
-    ) -> Self:
-        """Take over what has been learnt, all at once: as arrays, or as tensors at ``home``."""
-        som, hits, clusters = fit.map, fit.counts.sum(1), None
-        if self.n_clusters is not None:
-            clusters = _clusters.cut(som, hits, self.n_clusters)
-            if before is not None and before.map.clusters is not None and before.early is None:
-                clusters = _clusters.numbered_like(clusters, before.map.clusters, hits)
-            if clusters.max() + 1 < self.n_clusters and fit.early is None:
-                found = int(clusters.max()) + 1
-                warnings.warn(f"Only {found} nodes win rows, so there are {found} clusters.", stacklevel=3)
-        public = {"nodes_": som.nodes, "hits_": hits, "node_clusters_": clusters}
-        if fit.best is not None:
-            if clusters is not None:
-                numbers = clusters.to(fit.best)
-                for part in fit.best.split(2**20):  # in place, since they may be many
-                    part.copy_(numbers[part])
-            public["labels_"] = fit.best if home is None else fit.best.long()
-        if home is not None:
-            public["hits_"] = hits.to(som.nodes.dtype)
-        for name, x in public.items():
-            more[name] = None if x is None else x.cpu().numpy() if home is None else x.to(home)
-        if som.columns:
+    def _adopt(self: Self, fit: Fit, X: Any, before: Fit | None = None, **more: Any) -> Self:
+        """Take over what has been learnt, all at once: as arrays or, if X is one, as tensors beside it."""
+        som, hits = fit.map, fit.counts.sum(1)
+        state = {name: getattr(som, name) for name in _LAYOUT} | vars(fit)
+        state = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in state.items()}
+        del state["map"], state["radius"]
+        if fit.best is not None:  # for `recut`
+            state["best"] = fit.best.to("cpu", torch.int16 if len(hits) <= 2**15 else torch.int32, copy=True)
+        more |= {
+            "nodes_": _like(X, som.nodes),
+            "hits_": _like(X, hits.to(som.nodes.dtype) if torch.is_tensor(X) else hits),
+        }
+        more |= self._cut(fit, X, self.n_clusters, before)
+        if som.columns and all(isinstance(name, str) for name in som.columns):
             more["feature_names_in_"] = np.array(som.columns, dtype=object)
-        standard = None if som.standard is None else som.standard.cpu()
-        state = {"topology": som.topology, "wrap": som.wrap, "metric": som.metric, "standard": standard}
-        state |= {name: getattr(fit, name) for name in ("counts", "masses", "early", "ordered_on")}
         for name in ("labels_", "feature_names_in_"):
             self.__dict__.pop(name, None)
         self.__dict__.update(more, lattice_=som.lattice, radius_=fit.radius, _state=state)
+        if before is None:
+            self._polars = is_polars(X)
         self.n_features_in_ = som.nodes.shape[1]
         return self
 
+    def _cut(self, fit: Fit, like: Any, count: int | None, before: Fit | None = None) -> dict[str, Any]:
+        """Return the attributes that depend on the clusters. The fit's ``best`` is overwritten."""
+        clusters, labels = None, fit.best
+        if count is not None:
+            clusters = _clusters.Cutter(fit).cut(count)
+            if before is not None and before.map.clusters is not None and before.ordered_on == fit.ordered_on:
+                clusters = _clusters.numbered_like(clusters, before.map.clusters, fit.counts.sum(1))
+            if (found := int(clusters.max()) + 1) < count and fit.early is None:
+                warnings.warn(f"Only {found} nodes win rows, so there are {found} clusters.", stacklevel=4)
+        if labels is None:
+            return {"node_clusters_": _like(like, clusters)}
+        labels = labels.long() if torch.is_tensor(like) else labels.int()
+        if clusters is not None:
+            numbers = clusters.to(labels)
+            for part in labels.split(2**20):  # in place, since they may be many
+                part.copy_(numbers[part])
+        return {"node_clusters_": _like(like, clusters), "labels_": _like(like, labels)}
+
+    def recut(self: Self, n_clusters: int | None) -> Self:
+        """Cut the fitted map into another number of clusters, as a fit would have. It needs no rows."""
+        fit = self._recall()
+        count = optional("n_clusters", n_clusters, _check_count, self.lattice_)
+        found = self._cut(
+            replace(fit, best=None if fit.best is None else fit.best.clone()), self.nodes_, count
+        )
+        self.__dict__.pop("labels_", None)
+        self.__dict__.update(found, n_clusters=count)
+        return self
+
+    def cluster_scores(self, counts: Iterable[int] = range(2, 11)) -> dict[int, float]:
+        """Return for each count how clear its cut is, from 0 to 1. The map stays as it is.
+
+        A count is clear if one more cluster would part many more neighbours than it does.
+        """
+        fit = self._recall()
+        counts = counts if isinstance(counts, Iterable) else [counts]
+        return _clusters.Cutter(fit).scores(
+            [check_int("each of counts", _plain(count), 2) for count in counts]
+        )
+
+    def cluster_profiles(self) -> Any:
+        """Return for each cluster its number of rows, or their weight, and then the mean of each column.
+
+        It is a frame if the map was fitted to one, and otherwise ``(clusters, 1 + features)``.
+        """
+        fit = self._recall()
+        if fit.map.clusters is None:
+            raise ValueError("the map must have clusters, got none; call recut(n_clusters) first")
+        each = torch.column_stack([fit.counts.sum(1), fit.totals()])
+        totals = each.new_zeros(int(fit.map.clusters.max()) + 1, each.shape[1])
+        sums, weights = totals.index_add_(0, fit.map.clusters.cpu(), each)[:, 1:].chunk(2, 1)
+        found, names = torch.column_stack([totals[:, 0], sums / weights]), self._columns()
+        if not names:
+            return _like(self.nodes_, found)
+        names = ["rows in cluster" if "rows" in names else "rows", *names]
+        if getattr(self, "_polars", False):
+            return import_module("polars").DataFrame(found.numpy(), names, orient="row")
+        return import_module("pandas").DataFrame(found.numpy(), columns=names).rename_axis("cluster")
+
     def _search(self, X: Any) -> Search:
-        return Search(self._recall().map, self._read(X))
+        som = self._recall().map
+        return Search(som, self._read(X, known=som.known))
 
     def transform(self, X: Any) -> Any:
         """Return each row's distance from each node, ``(rows, nodes)``, standardised if the map is.
@@ -220,15 +293,14 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         search = self._search(X)
         som, data = search.map, search.data
 
-        def filled(chunk: Tensor) -> Tensor:
-            missing = chunk.isnan()
-            nodes = search.nodes[search.best(som.seen(chunk))[:, 0]]
+        def filled(chunk: Tensor, seen: Tensor) -> Tensor:
+            nodes = search.nodes[search.best(seen)[:, 0]]
             if som.metric == "cosine":  # a node is a direction, and the row has the length
-                size = lengths(som.standardised(chunk).nan_to_num()) / lengths(nodes * ~missing)
+                size = lengths(som.standardised(chunk).nan_to_num()) / lengths(nodes * ~seen.isnan())
                 nodes = nodes * size.nan_to_num(1.0, 1.0)[:, None]
-            return torch.where(missing, som.restored(nodes), chunk)
+            return torch.where(chunk.isnan(), som.restored(nodes), chunk)
 
-        parts = ((rows, filled(chunk.to(search.nodes.dtype))) for rows, chunk in data.chunks(len(som.nodes)))
+        parts = ((rows, filled(chunk, seen)) for rows, chunk, seen in search.both())
         found = som.answer(data.collect(parts, data.dtype, data.dim), data)
         if is_pandas(X):
             return type(X)(found, index=X.index, columns=X.columns)
@@ -237,7 +309,8 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def to_router(self) -> SOMRouting:
         """Return a `SOMRouting`, in eval mode, with a copy of the nodes, that picks the same winners.
 
-        A router cannot standardise or measure by "manhattan", so such a map is refused.
+        Its ``lr`` is such that, in training, a lone point moves the map no further than in `partial_fit`.
+        A router cannot standardise, leave out a column or measure by "manhattan", so such a map is refused.
         """
         return _routers.to_router(self._recall())
 
@@ -247,7 +320,7 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         The first rows that `partial_fit` has been given are in it, for as long as it keeps them.
         """
         check_is_fitted(self)
-        ours = ("_state", "_sklearn_output_config")
+        ours = ("_state", "_polars", "_sklearn_output_config")
         learnt = {name: x for name, x in vars(self).items() if name.endswith("_") or name in ours}
         _storage.save(Path(path), self._kind, {"options": self.get_params(), "learnt": learnt})
 

@@ -7,48 +7,126 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from somcaps.functional.lattice import spread
+from somcaps.maps._partitions import k_means, linked, mixture, spectral, squares
+from somcaps.maps._training import Fit
 from somcaps.maps.adapter import Map
 from somcaps.ops.norms import rescale
 
-# Rows attract each other as distance ** -_POWER. benchmarks/maps.md compares this with other linkages.
-_POWER = 3
+# The nodes of a larger map are first gathered into so many points.
+_MOST_POINTS = 400
+# A cluster needs the lesser of these shares: of all the rows, and of those of an average cluster.
+_OF_ALL, _OF_AVERAGE = 0.008, 0.05
+# A point's tie to the others falls by a factor of e over so many places in their order of nearness.
+_REACH = 1.5
+# A cut replaces an earlier one if it costs less than this share, or parts less than this share of its links.
+_CLEARLY, _ISLANDS = 0.7, 0.35
 # A node hears its neighbours as this share of the rows of an average node.
 _HEARSAY = 0.05
 
 
-def cut(som: Map, hits: Tensor, count: int) -> Tensor:
-    """Return each node's cluster, the largest first. If fewer nodes win rows, each of those is a cluster.
+class Cutter:
+    """The means of the nodes' rows as weighted points, and two graphs of which are neighbours.
 
-    The two clusters whose rows attract each other most on average are joined, until ``count`` are left. Near
-    pairs outweigh far ones, so a long dense cluster holds together, and a thin bridge does not join two. An
-    idle node goes with the nearest that is not.
+    In ``links``, each row joins its two nearest points. In ``ties``, each point is joined to its nearest few.
+    The nodes themselves would not do, since they are drawn into gaps and toward far rows.
     """
-    weights, seen = hits.cpu().numpy(), som.seen_nodes().cpu().double()
-    nodes, busy = rescale(seen - seen[0], (0, 1))[0].numpy(), weights > 0
-    apart = cdist(nodes, nodes[busy], "cityblock" if som.metric == "manhattan" else "euclidean")
-    roots = _joined(np.maximum(apart[busy], 1e-30) ** -_POWER, weights[busy], count)
-    found = np.unique(roots, return_inverse=True)[1][apart.argmin(1)]
-    by_size = np.argsort(-np.bincount(found, weights), kind="stable")
-    return torch.from_numpy(by_size.argsort()[found])
+
+    def __init__(self, fit: Fit) -> None:
+        means, self.hits = fit.means().seen_nodes(), fit.counts.sum(1).numpy()
+        busy = self.hits > 0
+        means = rescale(means - means[busy].median(0).values, (0, 1))[0].numpy()
+        points, weights = means[busy], self.hits[busy]
+        if len(points) > _MOST_POINTS:
+            points = _centres(points, weights, _numbered(k_means(points, weights, _MOST_POINTS, 1)))
+        points = points[np.unique(squares(means[busy], points).argmin(1))]  # equal ones count once
+        self.points, self.owners = points, squares(means, points).argmin(1)
+        self.weights = np.bincount(self.owners, self.hits, len(points)).clip(weights.min())
+
+        manhattan = fit.map.metric == "manhattan"
+        self.apart = cdist(points, points, "cityblock") if manhattan else np.sqrt(squares(points, points))
+        np.fill_diagonal(self.apart, np.inf)
+        ties = self.weights[:, None] * np.exp(-self.apart.argsort(1, kind="stable").argsort(1) / _REACH)
+        self.ties = self.links = (ties + ties.T) / (2 * ties.sum())
+        if fit.links is not None and fit.links[1].any():
+            links, pairs = np.zeros_like(ties), np.divmod(fit.links[0].long().numpy(), len(means))
+            np.add.at(links, tuple(self.owners[each] for each in pairs), fit.links[1].numpy())
+            self.links = (links + links.T) / (2 * links.sum()) + 0.01 * self.ties
+
+    def cut(self, count: int) -> Tensor:
+        """Return each node's cluster, the largest first. If there are fewer points, each is a cluster."""
+        found = self._groups(count)[self.owners]
+        first_nodes = np.unique(found, return_index=True)[1]
+        by_size = np.lexsort([first_nodes, -np.bincount(found, self.hits)])
+        return torch.from_numpy(by_size.argsort()[found])
+
+    def scores(self, counts: list[int]) -> dict[int, float]:
+        """Return for each count how far its normalised cut is below those of the next two, from 0 to 1."""
+        costs = {}
+        for count in {count + more for count in counts for more in range(3)}:
+            shares = _shares(self.links, self._groups(count))
+            costs[count] = float((1 - shares.diagonal() / shares.sum(1)).sum()) + 0.01
+        return {k: max(1 - costs[k] / min(costs[k + 1], costs[k + 2]), 0.0) for k in counts}
+
+    def _groups(self, count: int) -> np.ndarray:
+        """Take the mixture, unless a cut that follows the density parts clearly fewer neighbours."""
+        points, weights, graph = self.points, self.weights, self.ties + self.links
+        if count == 1 or count >= len(points):
+            return np.arange(len(points)) % count
+        least, usual = weights.sum() * min(_OF_ALL, _OF_AVERAGE / count), weights
+        for _ in range(10):  # far rows are left out, until no cluster is too small
+            compact = _numbered(k_means(points, usual, count))
+            tiny = np.bincount(compact, usual)[compact] < least
+            if not tiny.any() or np.count_nonzero(usual * ~tiny) < count:
+                break
+            usual = usual * ~tiny
+
+        def cost(groups: np.ndarray) -> float:
+            scatter = weights @ np.square(points - _centres(points, weights, groups)[groups]).sum(1)
+            return _parted(graph, groups) * scatter**0.25
+
+        def sound(groups: np.ndarray, size: float = 5 * min(weights.min(), 1)) -> bool:
+            return groups.max() + 1 == count and np.bincount(groups, weights).min() >= size
+
+        best = _numbered(mixture(points, usual, compact))
+        best, smooth = best if sound(best, least) else compact, not self._stepped()
+        bar = _CLEARLY * min(cost(best), cost(compact))
+        dense = [linked(self.apart, weights, count, 0.6 * least)] if smooth else []
+        for groups in map(_numbered, [*dense, spectral(self.ties, count)]):
+            if sound(groups) and cost(groups) < bar:
+                best, bar = groups, _CLEARLY * cost(groups)
+        # Only the rows' own links can tell rings and spirals apart, but a few rows are an island by chance.
+        bar = _ISLANDS * min(_parted(self.links, best), _parted(self.links, compact)) - 0.002
+        if smooth and bar > 0:
+            groups = _numbered(spectral(self.links, count))
+            if sound(groups, 0.3 * weights.sum() / count) and _parted(self.links, groups) < bar:
+                return groups
+        return best
+
+    def _stepped(self) -> bool:
+        """Return whether a column takes a few values, as a flag does. The gaps between them mean little."""
+        offsets = np.abs(self.points - np.quantile(self.points, 0.5, 0, method="lower"))
+        same = offsets <= 1e-9 * offsets.mean(0)
+        return ((self.weights @ same > 0.2 * self.weights.sum()) & (same.sum(0) > 2) & ~same.all(0)).any()
 
 
-def _joined(pull: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
-    """Return a member of each node's cluster, the same for all of it. The arguments are overwritten."""
-    np.fill_diagonal(pull, 0)
-    roots = everyone = np.arange(len(pull))
-    partners = pull.argmax(1)
-    for _ in range(len(pull) - count):
-        kept = pull[everyone, partners].argmax()
-        gone = partners[kept]
-        share = sizes[gone] / (sizes[kept] + sizes[gone])
-        pull[kept] = pull[:, kept] = (1 - share) * pull[kept] + share * pull[gone]
-        pull[gone] = pull[:, gone] = pull[kept, kept] = 0
-        sizes[kept] += sizes[gone]
-        roots = np.where(roots == gone, kept, roots)
-        # A mean is no more than the larger of its terms, so every other cluster keeps its partner.
-        stale = (roots == everyone) & ((partners == kept) | (partners == gone))
-        partners[stale] = pull[stale].argmax(1)
-    return roots
+def _numbered(groups: np.ndarray) -> np.ndarray:
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def _centres(points: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    members = np.eye(groups.max() + 1)[:, groups] * weights
+    return members @ points / members.sum(1, keepdims=True)
+
+
+def _shares(graph: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    members = np.eye(groups.max() + 1)[groups]
+    return members.T @ graph @ members / graph.sum()
+
+
+def _parted(graph: np.ndarray, groups: np.ndarray) -> float:
+    """Return the share of the graph that crosses a border, over that by chance: 1 minus Cohen's kappa."""
+    shares = _shares(graph, groups)
+    return (1 - shares.trace()) / max(1 - np.square(shares.sum(1)).sum(), 1e-12)
 
 
 def numbered_like(clusters: Tensor, before: Tensor, hits: Tensor) -> Tensor:

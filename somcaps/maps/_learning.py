@@ -1,6 +1,5 @@
 """Kohonen's batch rule: each node moves to the mean of the points that it and its neighbours have won."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -30,11 +29,7 @@ Progress = Callable[[int], object]
 _ALONE = Ranks(False)
 
 
-def usual_radius(lattice: tuple[int, int]) -> float:
-    return min(max(round(math.sqrt(math.prod(lattice)) / 9, 2), 0.4), 2.0)
-
-
-def draw(data: Points, nodes: int, generator: torch.Generator, ranks: Ranks = _ALONE) -> Points:
+def draw(data: Points, nodes: int, generator: torch.Generator, ranks: Ranks) -> Points:
     """Return one point from each of many equal runs of all ranks' rows, so that sorted data is covered too.
 
     Where rows have weights, the runs are of equal weight. A small table is its own sample.
@@ -91,11 +86,11 @@ def ordered(
         nodes = plane(weighted, axes, som.shape, som.topology, som.wrap)
         # Neither a gap nor the Manhattan distance survives a change of axes, but wide points need one.
         bound = sample.gaps or som.metric == "manhattan"
-        turned = sample.dim > _AXES or not bound
+        turned = points.shape[1] > _AXES or not bound
         seen = Points(filled @ axes if turned else points)
         nodes = (nodes @ axes if turned else nodes + centre).double()
     seen.weights, seen.gaps = sample.weights, sample.gaps and not turned
-    sheet = replace(som, nodes=nodes, standard=None, metric="euclidean" if turned else som.metric)
+    sheet = Map(nodes, som.shape, som.topology, som.wrap, "euclidean" if turned else som.metric)
     widest = max(som.shape) / (6 if som.wrap else 3)
     for width in (
         np.geomspace(max(widest, radius), max(radius, 0.2), _SHRINKING).tolist() + [radius] * _SETTLING
@@ -121,43 +116,43 @@ def step(
     ranks: Ranks = _ALONE,
     earlier: Tensor | None = None,
     progress: Progress = int,
-) -> tuple[Map, Tensor, Tensor]:
+) -> tuple[Map, Tensor]:
     """Pass over the points once. The device is waited for only at the end.
 
     Args:
         earlier: The masses of points that were seen before, and still hold the nodes where they are.
 
     Returns:
-        The moved map in float64; the weight that each node has won, ``(J,)``; and the masses, which are the
-        weights of which each entry of a node is now the mean, ``(J, D)``, or ``(J, 1)`` without gaps.
+        The moved map in float64, and the masses: the weights of which each entry of a node is now the mean,
+        ``(J, D)``, or ``(J, 1)`` without gaps.
     """
     search = Search(replace(som, nodes=som.nodes.to(data.dtype)), data)
     totals = ranks.add(_tally(search, progress))
-    offsets, hits, won = totals[:, : data.dim], totals[:, data.dim], totals[:, data.dim + 1 :]
+    dim = search.nodes.shape[1]
+    offsets, won = totals[:, :dim], totals[:, dim:]
     # The search's nodes are rounded, which must not add up over a stream of small steps.
     nodes = replace(search.map, nodes=search.map.nodes.double()).seen_nodes()
     centre = nodes[len(nodes) // 2]
     nodes, sums = nodes - centre, offsets + won * (search.nodes - centre)
     both = spread(torch.cat([sums, won], 1), som.shape, som.topology, radius, som.wrap)
     _check_sums(both)
-    sums, masses = both[:, : data.dim], both[:, data.dim :]
+    sums, masses = both[:, :dim], both[:, dim:]
     if earlier is not None:
         earlier = earlier.to(nodes)
         sums, masses = sums + earlier * nodes, masses + earlier
     nodes = torch.where(masses > 0, sums / masses, nodes) + centre
     if som.metric == "cosine":
         nodes = normalize(nodes, "unit")
-    return replace(som, nodes=search.map.restored(nodes)), hits, masses
+    return replace(som, nodes=search.map.restored(nodes)), masses
 
 
 def _tally(search: Search, progress: Progress) -> Tensor:
-    """Return side by side each node's sum of offsets to its points, their weight, and that of each entry.
+    """Return side by side each node's sum of offsets to its points, and their weight or that of each entry.
 
     Offsets are small, so that a chunk's can be added in float32 wherever the points lie.
     """
-    data, count = search.data, len(search.nodes)
-    offsets = search.nodes.new_zeros(count, data.dim, dtype=torch.float64)
-    hits, entries = offsets.new_zeros(count), torch.zeros_like(offsets)
+    data, offsets = search.data, torch.zeros_like(search.nodes, dtype=torch.float64)
+    hits, entries = offsets.new_zeros(len(offsets)), torch.zeros_like(offsets)
     for rows, chunk, best in search.winners():
         weights, winners = data.weigh(rows), search.nodes.index_select(0, best)
         if data.gaps:
@@ -171,4 +166,4 @@ def _tally(search: Search, progress: Progress) -> Tensor:
         offsets += torch.zeros_like(search.nodes).index_add_(0, best, steps)
         hits.index_add_(0, best, weights.double())
         progress(len(best))
-    return torch.cat([offsets, hits[:, None], entries if data.gaps else hits[:, None]], 1)
+    return torch.cat([offsets, entries if data.gaps else hits[:, None]], 1)

@@ -21,6 +21,13 @@ def is_polars(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("polars"), "DataFrame", ()))
 
 
+def _kind(frame: Any, column: int, dtype: Any) -> str:
+    """Return the NumPy kind of a pandas column. None or NA among numbers makes it one of objects."""
+    held = dtype == "O" and sys.modules["pandas"].api.types.infer_dtype(frame.iloc[:, column])
+    numbers = "floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"
+    return "f" if held in numbers else dtype.kind
+
+
 def _table(name: str, points: Any) -> tuple[Any, list[tuple[str, str, int]]]:
     """Return the points in a form that can be sliced, and the name, NumPy kind and size of their types."""
     if isinstance(points, Tensor):
@@ -31,8 +38,8 @@ def _table(name: str, points: Any) -> tuple[Any, list[tuple[str, str, int]]]:
     # As one array, a data frame could be a copy, of objects.
     if is_pandas(points):
         return points, [
-            (f"{dtype} in the column {column!r}", dtype.kind, getattr(dtype, "itemsize", 8))
-            for column, dtype in points.dtypes.items()
+            (f"{dtype} in the column {name!r}", _kind(points, at, dtype), getattr(dtype, "itemsize", 8))
+            for at, (name, dtype) in enumerate(points.dtypes.items())
         ]
     if is_polars(points):
         types = [(column, column.clear().to_numpy().dtype) for column in points]
@@ -61,10 +68,12 @@ class Points:
         name: What errors call them.
 
     Attributes:
-        columns: A data frame's names for its columns, if they are all text.
+        columns: A data frame's names for its columns: text, or whole numbers.
         dtype: float64 if float32 cannot hold the values' type.
         home: Where the points are, and results go.
         device: Where the chunks are.
+        rounding: The relative error of each column's type.
+        reach: The size from which each column's values are read as gaps, if there is one.
         gaps: Whether `check` has found NaN.
         weights: The rows', in float64 on the CPU, if they differ.
     """
@@ -82,8 +91,8 @@ class Points:
                 f"{name} must have shape (points, {dim or 'dim'}), got {tuple(values.shape)}{hint}"
             )
         self._values, self.name = values, name
-        names = list(getattr(values, "columns", ()))
-        self.columns = names if all(isinstance(each, str) for each in names) else []
+        self.columns = [each if type(each) is int else str(each) for each in getattr(values, "columns", ())]
+        self.rounding = [0.0 if kind != "f" else 2e-16 if size > 4 else 1e-7 for _, kind, size in types]
         self.count, self.dim = values.shape
         wide = any(size > (4 if kind == "f" else 2) for _, kind, size in types)
         self.dtype = torch.float64 if wide else torch.float32
@@ -94,6 +103,12 @@ class Points:
             self.device = torch.device("cpu")
         self.gaps = False
         self.weights: Tensor | None = None
+        self.reach: Tensor | None = None
+
+    def called(self, columns: list[int]) -> str:
+        """Return the names of the first few of these columns."""
+        names = ", ".join(repr(self.columns[at] if self.columns else at) for at in columns[:10])
+        return f"{names} and {len(columns) - 10} more" if len(columns) > 10 else names
 
     def need_some(self) -> "Points":
         if self.count == 0:
@@ -108,17 +123,23 @@ class Points:
 
     def read(self, rows: slice | Tensor) -> Tensor:
         """Return these rows. A slice of them may share the user's memory."""
-        if isinstance(self._values, Tensor):
-            return self.send(self._values[rows])
+        part = self.send(self._values[rows] if self.is_tensor else torch.from_numpy(self._array(rows)))
+        if part.numel() == 1:  # it counts as contiguous whatever its strides
+            part = part.clone(memory_format=torch.contiguous_format)
+        return part if self.reach is None else part.masked_fill(part.abs() > self.reach, torch.nan)
+
+    def _array(self, rows: slice | Tensor) -> np.ndarray:
         index = rows if isinstance(rows, slice) else rows.numpy()
         dtype = "f8" if self.dtype == torch.float64 else "f4"
         if is_pandas(self._values):
-            part = self._values.iloc[index].to_numpy(dtype, na_value=np.nan)
+            part = self._values.iloc[index]
+            part = part.where(part.notna(), np.nan) if (part.dtypes == "O").any() else part
+            part = part.to_numpy(dtype, na_value=np.nan)
         elif is_polars(self._values):
             part = self._values[index].cast(sys.modules["polars"].Float64).to_numpy()
         else:
             part = self._values[index]
-        return self.send(torch.from_numpy(np.require(part, dtype, ["C", "A", "W"])))
+        return np.require(part, dtype, ["C", "A", "W"])
 
     def chunks(self, width: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk after its rows, for work with ``width`` entries a point."""
@@ -144,14 +165,18 @@ class Points:
             found[rows] = part
         return found
 
-    def check(self, gaps: bool) -> "Points":
-        """Refuse infinity, and NaN unless there may be ``gaps``. A GPU is waited for twice at most."""
-        if math.isfinite(sum(chunk.sum() for _, chunk in self.chunks())):
+    def check(self, gaps: bool, known: Tensor | None = None) -> "Points":
+        """Refuse infinity, and NaN unless there may be ``gaps``, in the ``known`` columns or in all.
+
+        A GPU is waited for twice at most.
+        """
+        self.gaps, columns = False, slice(None) if known is None else known.to(self.device)
+        if math.isfinite(sum(chunk[:, columns].sum() for _, chunk in self.chunks())):
             return self
         first = torch.full((3,), self.count, device=self.device)
         for rows, chunk in self.chunks():
-            missing = chunk.isnan().sum(1)
-            faults = torch.stack([chunk.isinf().any(1), missing > 0, missing == self.dim])
+            missing = chunk[:, columns].isnan()
+            faults = torch.stack([chunk.isinf().any(1), missing.any(1), missing.all(1)])
             first = first.minimum(torch.where(faults, self.numbers(rows), self.count).amin(1))
         infinite, gap, empty = first.tolist()
         if not gaps and min(infinite, gap) < self.count:

@@ -12,6 +12,8 @@ from somcaps.routing.som import SOMRouting
 
 # A router that has lost its counts, as a loaded one has, is taken to have won this many votes at each node.
 _USUAL_WINS = 10
+# A point moves the node of a new router as if that stood for at least so many others.
+_LEAST_MASS = 20
 
 
 def to_router(fit: Fit) -> SOMRouting:
@@ -20,15 +22,19 @@ def to_router(fit: Fit) -> SOMRouting:
         raise ValueError("metric must be 'euclidean' or 'cosine' for a router, got 'manhattan'")
     if som.standard is not None:
         raise ValueError("standardize must be False for a router, got True; scale the columns before the fit")
+    if som.known is not None:
+        raise ValueError("nodes_ must have no NaN for a router; drop the columns of only gaps before the fit")
     options: dict[str, Any] = {"metric": "euclidean"}
     if som.metric == "cosine":
-        options = {"metric": "dot", "vote_norm": "unit", "parent_norm": "unit"}
+        options = {"metric": "dot", "vote_norm": "unit", "parent_norm": "unit", "reduction": "mean"}
     options |= {"lattice": som.lattice, "topology": som.topology, "wrap": som.wrap, "radius": fit.radius}
-    router = SOMRouting(*som.nodes.shape, **options, device="meta", dtype=som.nodes.dtype)
-    router.load_state_dict({"parents": som.nodes.clone()}, assign=True)
-    router.win_counts += fit.counts.sum(1).ceil().to(router.win_counts)
+    options["lr"] = 1 / max(float(fit.masses.mean()), _LEAST_MASS)  # at 1, a lone point replaces its winner
+    with torch.random.fork_rng([]):
+        router = SOMRouting(*som.nodes.shape, **options, capsules="map", device="cpu", dtype=som.nodes.dtype)
+    router.parents.copy_(som.nodes)
+    router.win_counts += fit.counts.sum(1).ceil().long()
     router.columns = list(som.columns)
-    return router.eval()
+    return router.to(som.nodes.device).eval()
 
 
 def from_router(router: SOMRouting) -> Fit:

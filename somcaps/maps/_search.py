@@ -50,17 +50,23 @@ class Search:
     """
 
     def __init__(self, som: Map, data: Points) -> None:
-        standard = None if som.standard is None else som.standard.to(data.device)
-        self.map = replace(som, nodes=som.nodes.to(data.device), standard=standard)
+        tensors = {
+            name: x for name in ("nodes", "standard", "known") if (x := getattr(som, name)) is not None
+        }
+        self.map = replace(som, **{name: x.to(data.device) for name, x in tensors.items()})
         self.data, self.nodes = data, self.map.seen_nodes()
         self.nodes = self.nodes.to(torch.promote_types(self.nodes.dtype, data.dtype))
         # With gaps, a node's length depends on the point, so its nearest is not its best by the cosine.
         self._by_products = som.metric == "dot" or (som.metric == "cosine" and data.gaps)
 
+    def both(self, width: int = 1) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield the rows of each chunk, its points as they are, and those as the map sees them."""
+        for rows, chunk in self.data.chunks(len(self.nodes) if self._by_products else width):
+            yield rows, chunk, self.map.seen(chunk.to(self.nodes.dtype))
+
     def chunks(self, width: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk as the map sees it, after its rows."""
-        for rows, chunk in self.data.chunks(len(self.nodes) if self._by_products else width):
-            yield rows, self.map.seen(chunk.to(self.nodes.dtype))
+        return ((rows, seen) for rows, _, seen in self.both(width))
 
     def best(self, chunk: Tensor, ranks: int = 1) -> Tensor:
         """Return the best nodes, ``(points, ranks)``."""
@@ -73,6 +79,10 @@ class Search:
         """Yield the rows of each chunk, its points, and the node that wins each."""
         for rows, chunk in self.chunks():
             yield rows, chunk, self.best(chunk)[:, 0]
+
+    def nodes_won(self) -> Tensor:
+        """Return the node that wins each point."""
+        return self.data.collect(((rows, best) for rows, _, best in self.winners()), torch.int64)
 
     def errors(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield the rows of each chunk, their nodes, and their distances from those."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from somcaps._files import write_atomically
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def save(path: Path, kind: str, contents: dict[str, Any]) -> None:
@@ -76,10 +76,10 @@ def load(path: Path, kind: str) -> dict[str, Any]:
         arrays = np.load(buffer, allow_pickle=False)
         header = arrays["somcaps"].tobytes()
         version, saved_kind, _ = json.loads(header)
-        if (version, saved_kind) == (_FORMAT, kind):
+        if version <= _FORMAT and saved_kind == kind:
             return json.loads(header, object_hook=decoded)[2]
     except Exception as error:  # a damaged archive raises errors of many kinds
         raise ValueError(f"{path} is damaged, or is not a saved map: {error}") from error
-    if version != _FORMAT:
+    if version > _FORMAT:
         raise ValueError(f"{path} has format {version}, and this somcaps reads format {_FORMAT}; upgrade it")
     raise ValueError(f"{path} holds a {saved_kind}, not a {kind}; open it with {saved_kind}.load")

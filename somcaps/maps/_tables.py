@@ -1,6 +1,7 @@
 """An estimator's table: what is checked in it, and what is measured before a fit."""
 
 import math
+import sys
 import warnings
 from typing import Any
 
@@ -38,6 +39,8 @@ def read(X: Any, device: torch.device | None) -> Points:
 
 
 def _numbers(column: np.ndarray, at: int) -> np.ndarray:
+    if "pandas" in sys.modules:  # whose NA is no number
+        column = np.where(sys.modules["pandas"].isna(column), None, column)
     try:
         return column.astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -74,26 +77,6 @@ def agree(data: Points, ranks: Ranks) -> None:
         data.weights = torch.ones(data.count, dtype=torch.float64, device="cpu")
 
 
-def _called(data: Points, column: int) -> str:
-    return repr(data.columns[column]) if data.columns else str(column)
-
-
-def moments(data: Points, sample: Points, ranks: Ranks) -> Tensor:
-    """Return each column's mean and standard deviation, ``(2, D)``. That of a constant column is 1."""
-    # About one of a column's own values, its squares do not cancel.
-    shift = sample.read(slice(None)).double().nan_to_num(torch.inf).amin(0).nan_to_num(posinf=0.0)
-    sums = shift.new_zeros(3, data.dim)
-    for rows, chunk in data.chunks():
-        weight, offsets = data.weigh(rows).double(), (chunk - shift).nan_to_num_()
-        sums += torch.stack([weight @ (~chunk.isnan()).double(), weight @ offsets, weight @ offsets.square()])
-    mass, first, second = ranks.add(sums)
-    if empty := (mass == 0).nonzero()[:, 0].tolist():
-        names = ", ".join(_called(data, column) for column in empty)
-        raise ValueError(f"X must have a value in each column, got only gaps in column {names}")
-    spreads = (second / mass - (first / mass).square()).clamp_min(0).sqrt()
-    return torch.stack([shift + first / mass, torch.where(spreads > 0, spreads, 1.0)])
-
-
 def warn_of_scales(data: Points, sample: Points) -> None:
     """Warn if one column all but decides the distances."""
     rows = sample.read(slice(0, sample.count, sample.count // 1024 + 1)).cpu().double()
@@ -104,7 +87,7 @@ def warn_of_scales(data: Points, sample: Points) -> None:
     share, times = spreads[widest] ** 2 / spreads.square().sum(), varying[-1] / varying[:-1].median()
     if share > 0.5 and times > _SWAMPING:
         warnings.warn(
-            f"The column {_called(data, widest)} has {share:.0%} of the variance of X, so the map will show "
+            f"The column {data.called([widest])} has {share:.0%} of the variance of X, so the map will show "
             "little else. If the columns have different units, pass standardize=True.",
             stacklevel=4,
         )

@@ -28,7 +28,8 @@ class Map:
         nodes: ``(J, D)``, in the points' units.
         metric: "euclidean", "manhattan", "cosine" or "dot".
         norm: What the points, but not the nodes, pass through first.
-        standard: The columns' means and spreads ``(2, D)``, if they are standardised.
+        standard: The columns' centres and spreads ``(2, D)``, if they are standardised.
+        known: The numbers of the columns that have values, if some have none. The nodes are NaN in those.
         columns: Their names, if they have any.
         clusters: Each node's, ``(J,)``, if the map has been cut into some.
         device: Where to work, if not where the points are.
@@ -45,13 +46,14 @@ class Map:
     metric: str = "euclidean"
     norm: Norm | None = None
     standard: Tensor | None = None
-    columns: Sequence[str] = ()
+    known: Tensor | None = None
+    columns: Sequence[Any] = ()
     clusters: Tensor | None = None
     device: torch.device | None = None
     estimator: bool = False
     arrays: bool = False
     prepare: Callable[[Any], Any] | None = None
-    original: tuple[Sequence[str], np.ndarray] | None = None
+    original: tuple[Sequence[Any], np.ndarray] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -75,13 +77,19 @@ class Map:
             raise ValueError(
                 f"points must have shape (points, {self.nodes.shape[1]}), got {(data.count, data.dim)}"
             )
-        return data.check(self.estimator)
+        return data.check(self.estimator, self.known)
 
     def standardised(self, x: Tensor) -> Tensor:
-        return x if self.standard is None else (x - self.standard[0].to(x)) / self.standard[1].to(x)
+        """Return the known columns, in the units that the map compares."""
+        x = x if self.standard is None else (x - self.standard[0].to(x)) / self.standard[1].to(x)
+        return x if self.known is None else x[:, self.known]
 
     def restored(self, x: Tensor) -> Tensor:
         """Undo `standardised`."""
+        if self.known is not None:
+            x = x.new_full((len(x), self.nodes.shape[1]), torch.nan).index_copy_(
+                1, self.known.to(x.device), x
+            )
         return x if self.standard is None else x * self.standard[1].to(x) + self.standard[0].to(x)
 
     def seen(self, points: Tensor) -> Tensor:
@@ -102,9 +110,10 @@ class Map:
         return found.to(data.home) if data.is_tensor else found.cpu().numpy()
 
 
-def check_columns(data: Points, fitted: Sequence[str]) -> None:
-    """Refuse a frame whose columns are not the ``fitted`` ones, in their order."""
-    if not (fitted and data.columns) or data.columns == list(fitted):
+def check_columns(data: Points, fitted: Sequence[Any]) -> None:
+    """Refuse a frame whose columns are not the ``fitted`` ones, in their order. Bare positions match any."""
+    bare = list(range(data.dim)) in (data.columns, list(fitted)) and set(data.columns) != set(fitted)
+    if bare or not (fitted and data.columns) or list(map(str, data.columns)) == list(map(str, fitted)):
         return
     changes = {
         "missing": [name for name in fitted if name not in data.columns],

@@ -17,10 +17,6 @@ from somcaps.maps._training import Batch
 from somcaps.routing.som import SOMRouting
 
 
-def _home(data: Points) -> torch.device | None:
-    return data.home if data.is_tensor else None
-
-
 class SelfOrganizingMap(ClusterMixin, MapEstimator):
     """A self-organising map of a table, fitted by Kohonen's batch rule. It needs the ``maps`` extra.
 
@@ -32,10 +28,11 @@ class SelfOrganizingMap(ClusterMixin, MapEstimator):
         topology: "rectangular" or "hexagonal".
         wrap: Join opposite edges, into a torus or a ring.
         metric: "euclidean", "cosine" or "manhattan". A node is a mean of rows, or of their directions.
-        standardize: Measure each column in standard deviations from its mean.
+        standardize: Measure each column in standard deviations from its mean or, with "robust", in
+            interquartile ranges from its median, which far rows do not change.
         radius: The neighbourhood's final width, in steps of the lattice. A smaller one fits more closely, and
             a larger one folds less. By default a ninth of the side, kept between 0.4 and 1.
-        n_clusters: Cut the nodes into so many clusters. A fit numbers them from the largest.
+        n_clusters: Cut the nodes into so many clusters, numbered from the largest; see also `recut`.
         epochs: Passes over all the rows, after the map has been put in order on a sample.
         compute_labels: Keep ``labels_``. Without them, memory does not grow with the rows.
         sync: In a process group, every rank must fit, each on its own rows, and all get one map. False keeps
@@ -45,7 +42,7 @@ class SelfOrganizingMap(ClusterMixin, MapEstimator):
         verbose: Show a progress bar.
 
     Attributes:
-        nodes_: ``(nodes, features)``, in row-major order and in the units of X.
+        nodes_: ``(nodes, features)``, in row-major order and in the units of X. A column of only gaps is NaN.
         labels_: What `predict` gives for the rows of the last `fit` or `partial_fit`.
         node_clusters_: Each node's cluster, or None without ``n_clusters``.
         hits_: The rows that each node has won, or their weight.
@@ -64,22 +61,23 @@ class SelfOrganizingMap(ClusterMixin, MapEstimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "SelfOrganizingMap":
         """Fit a new map. A row of weight 2 counts as two rows, and ``y`` is ignored."""
         trainer, data = self._prepare(X, sample_weight, fitted=False)
-        return self._adopt(trainer.fit(Batch(data)), _home(data))
+        return self._adopt(trainer.fit(Batch(data)), X)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "SelfOrganizingMap":
         """Go on learning from any number of rows. Each counts as much as each that came before.
 
         A map that starts here keeps its first rows, and is put in order again as they grow, until it has ten
-        for each node. From then on, its standardisation stays, and its clusters keep their numbers.
+        for each node, or 6,400 if it chooses its lattice. From then on its order and its clusters' numbers
+        stay, unless the rows spread twice as widely as before, or a constant or empty column starts to vary.
         """
         before = self._recall() if hasattr(self, "nodes_") else None
         trainer, data = self._prepare(X, sample_weight, fitted=before is not None)
-        return self._adopt(trainer.stream(before, Batch(data)), _home(data), before)
+        return self._adopt(trainer.stream(before, Batch(data)), X, before)
 
     def predict(self, X: Any) -> Any:
         """Return each row's node or, with ``n_clusters``, its node's cluster."""
         search = self._search(X)
-        found = search.data.collect(((rows, best) for rows, _, best in search.winners()), torch.int64)
+        found = search.nodes_won()
         if search.map.clusters is not None:
             found = search.map.clusters.to(found.device)[found]
         return search.map.answer(found, search.data)
@@ -102,15 +100,14 @@ class SelfOrganizingMap(ClusterMixin, MapEstimator):
         """Return a fitted estimator, with a copy of the router's map, that picks the same winners.
 
         Args:
-            router: One with a lattice, as `fit_map` returns. Under the dot metric, its parents must be of one
-                length.
+            router: One with a lattice. Under the dot metric, its parents must be of one length.
             **options: Those that the router does not decide, such as ``n_clusters``.
         """
         fit = _routers.from_router(router)
         layout = {name: getattr(fit.map, name) for name in ("lattice", "topology", "wrap", "metric")}
         som = cls(**layout, radius=fit.radius, standardize=False, **options)
         som._trainer(Ranks(False))
-        return som._adopt(fit, None if fit.map.nodes.is_cpu else fit.map.nodes.device)
+        return som._adopt(fit, None if fit.map.nodes.is_cpu else fit.map.nodes)
 
 
 class SOMClassifier(ClassifierMixin, MapEstimator):
@@ -134,7 +131,7 @@ class SOMClassifier(ClassifierMixin, MapEstimator):
         """Fit a new map, and count each node's classes."""
         trainer, data = self._prepare(X, sample_weight, fitted=False)
         batch, classes = _labelled(data, y, None, trainer.ranks)
-        return self._adopt(trainer.fit(batch), _home(data), classes_=classes)
+        return self._adopt(trainer.fit(batch), X, classes_=classes)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> "SOMClassifier":
         """Go on learning, as `SelfOrganizingMap` does. A first ``y`` that lacks some needs ``classes``."""
@@ -146,7 +143,7 @@ class SOMClassifier(ClassifierMixin, MapEstimator):
                 raise ValueError(f"classes must stay {self.classes_.tolist()}, got {known.tolist()}")
             known = self.classes_
         batch, known = _labelled(data, y, known, trainer.ranks)
-        return self._adopt(trainer.stream(before, batch), _home(data), before, classes_=known)
+        return self._adopt(trainer.stream(before, batch), X, before, classes_=known)
 
     def predict_proba(self, X: Any) -> Any:
         """Return the share of each class at each row's node, ``(rows, classes)``."""
@@ -158,7 +155,7 @@ class SOMClassifier(ClassifierMixin, MapEstimator):
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class. Classes that are not numbers come as an array, whatever X is."""
         search = self._search(X)
-        best = search.data.collect(((rows, best) for rows, _, best in search.winners()), torch.int64)
+        best = search.nodes_won()
         answers = self.classes_[self._shares().argmax(1).numpy()]
         if answers.dtype.kind not in "bif" and answers.dtype != np.uint8:
             return answers[best.cpu().numpy()]

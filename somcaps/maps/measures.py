@@ -24,12 +24,11 @@ def best_nodes(som: Any, points: Any) -> Any:
     """Return the node that wins each point, ``(N,)``. Node j is in row ``j // columns``.
 
     Args:
-        som: A fitted estimator, a `SOMQuantizer`, or a router from `fit_map` or with shared votes.
+        som: A fitted estimator, a pipeline that ends in one, a `SOMQuantizer`, or a router with shared votes.
         points: ``(N, D)``: a tensor, an array or a data frame.
     """
     search = _search(som, points)
-    found = search.data.collect(((rows, best) for rows, _, best in search.winners()), torch.int64)
-    return search.map.answer(found, search.data)
+    return search.map.answer(search.nodes_won(), search.data)
 
 
 def novelty(som: Any, points: Any) -> Any:
@@ -39,8 +38,8 @@ def novelty(som: Any, points: Any) -> Any:
     held-out usual points.
 
     Examples:
-        >>> from somcaps.maps import fit_map
-        >>> som = fit_map(torch.rand(500, 2), (4, 4))
+        >>> from somcaps.maps import SelfOrganizingMap
+        >>> som = SelfOrganizingMap((4, 4)).fit(torch.rand(500, 2))
         >>> (novelty(som, [[0.5, 0.5], [3.0, 3.0]]) > 1).tolist()
         [False, True]
     """

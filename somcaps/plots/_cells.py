@@ -53,20 +53,14 @@ def draw(som: Map, ax: Any, size: float, margin: float, title: str) -> tuple[Any
     return figure, ax, cells
 
 
-def write(ax: Any, cells: Any, texts: Sequence[str], size: float) -> None:
-    """Write in each cell, in black or white, whichever stands out."""
+def write(ax: Any, cells: Any, texts: Sequence[str], least: float = 3) -> None:
+    """Write in each cell, in black or white, unless the type would have to be smaller than ``least``."""
     cells.update_scalarmappable()
+    ax.apply_aspect()
+    cell = 72 * ax.bbox.width / ax.figure.dpi / np.ptp(ax.get_xlim())
+    size = min(7, 1.45 * cell / max(2, *(len(line) for text in texts for line in text.split("\n"))))
+    style = {"size": size, "ha": "center", "va": "center", "in_layout": False, **drawing.PLAIN}
     for path, colour, text in zip(cells.get_paths(), cells.get_facecolor(), texts, strict=True):
-        if text:
+        if text and size >= least:
             ink = "black" if colour[:3] @ (0.3, 0.6, 0.1) > 0.5 else "white"
-            centre = path.vertices[:-1].mean(0)
-            ax.text(
-                *centre,
-                text,
-                color=ink,
-                size=size,
-                ha="center",
-                va="center",
-                in_layout=False,
-                **drawing.PLAIN,
-            )
+            ax.text(*path.vertices[:-1].mean(0), text, color=ink, **style)

@@ -51,6 +51,11 @@ def colours(count: int) -> list[Any]:
     return [palette(index) for index in range(count)]
 
 
+def shades(name: str) -> Any:
+    """Return a colour map in which a gap is grey."""
+    return pyplot().colormaps[name].with_extremes(bad="0.85")
+
+
 def values(name: str, x: Tensor) -> Tensor:
     x = x.detach().cpu().double()
     if x.numel() == 0:
@@ -62,11 +67,18 @@ def values(name: str, x: Tensor) -> Tensor:
     return x
 
 
-def images(name: str, x: Tensor, batch: int | str = "batch") -> Tensor:
+def images(name: str, x: Tensor, batch: int | str = "batch", like: Tensor | None = None) -> Tensor:
+    """Return values from 0 to 1. If those of ``like``, by default ``x``, lie outside, their range is used."""
     check_shape(name, x, (batch, "channels", "height", "width"), "; for one image, pass images[:1]")
     if x.shape[1] not in (1, 3):
         raise ValueError(f"{name} must have 1 or 3 channels, got {x.shape[1]}")
-    return (values(name, x) / (255 if x.dtype == torch.uint8 else 1)).clamp(0, 1)
+    x, like = (
+        values(name, y) / (255 if y.dtype == torch.uint8 else 1) for y in (x, x if like is None else like)
+    )
+    low, high = like.aminmax()
+    if low < -0.05 or high > 1.05:
+        x = (x - low) / (high - low or 1)
+    return x.clamp(0, 1)
 
 
 def array(x: Any) -> np.ndarray:

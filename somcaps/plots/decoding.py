@@ -32,8 +32,8 @@ def reconstructions(images: Tensor, *decoded: Tensor, names: Sequence[object] | 
     """
     if not decoded:
         raise ValueError("decoded must hold at least one batch of reconstructions, got none")
-    images = drawing.images("images", images)
-    rows = [images, *[drawing.images("each of decoded", batch, len(images)) for batch in decoded]]
+    rows = [drawing.images("images", images)]
+    rows += [drawing.images("each of decoded", batch, len(images), images) for batch in decoded]
     if names is None:
         names = ["input", *[f"decoded {k}" if len(decoded) > 1 else "decoded" for k in range(1, len(rows))]]
     return _gallery(rows, drawing.names(names, len(rows)))[0]
@@ -80,13 +80,11 @@ def sweep(
     modes = {module: module.training for module in decoder.modules()}
     try:
         with torch.no_grad():
-            rows = [
-                drawing.images("the decoder's output", decoder.eval()(row.to(device)), len(steps))
-                for row in batch
-            ]
+            decoded = [decoder.eval()(row.to(device)) for row in batch]
     finally:
         for module, training in modes.items():
             module.training = training
+    rows = [drawing.images("the decoder's output", row, len(steps), decoded[0]) for row in decoded]
     figure, axes = _gallery(rows, [f"dimension {dimension}" for dimension in moved])
     for ax, step in zip(axes[0], steps, strict=True):
         ax.set_title(f"{step:+.3g}" if step else "0", fontsize="medium")

@@ -1,4 +1,4 @@
-"""Pictures of a map, with a cell for each node. ``som`` is an estimator or a router that has a lattice."""
+"""Pictures of a map, with a cell for each node. ``som`` is an estimator, its pipeline, or a router."""
 
 import math
 import textwrap
@@ -14,6 +14,7 @@ from somcaps import maps
 from somcaps.maps.adapter import Map, as_map
 from somcaps.plots import _cells
 from somcaps.plots import _drawing as drawing
+from somcaps.routing.som_rule import check_lattice
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,13 +37,13 @@ def clusters(som: Any, *, names: Sequence[object] | None = None, ax: "Axes | Non
     """Outline and name the clusters over the U-matrix. A border that follows a dark ridge is a real gap.
 
     Args:
-        som: An estimator that was fitted with ``n_clusters``.
+        som: A map that has ``n_clusters``.
         names: A name for each cluster.
         ax: Where to draw.
     """
     som = as_map(som)
     if som.clusters is None:
-        raise ValueError("som must have clusters, got none; fit a SelfOrganizingMap with n_clusters")
+        raise ValueError("som must have clusters, got none; call its recut(n_clusters) first")
     groups, centres = drawing.array(som.clusters), _cells.corners(som).mean(1)
     titles = drawing.names(names, int(groups.max()) + 1)
     figure = u_matrix(som, ax=ax)
@@ -81,8 +82,8 @@ def component_planes(
     """
     som = as_map(som)
     drawing.values("the map's nodes", som.seen_nodes())
-    (usual, nodes), (width, height) = som.shown(), _cells.inches(som, 0, 2, 2)
-    titles = drawing.names(usual if names is None else names, nodes.shape[1])
+    (usual, values), (width, height) = som.shown(), _cells.inches(som, 0, 2, 2)
+    titles = drawing.names(usual if names is None else names, values.shape[1])
     if columns is None and len(titles) > _MOST_PLANES:
         raise ValueError(f"columns must pick some of the {len(titles)} columns, got None")
     columns = range(len(titles)) if columns is None else drawing.listed(columns)
@@ -99,22 +100,78 @@ def component_planes(
         raise ValueError(f"ax must hold {len(chosen)} Axes, one for each column, got {np.size(ax)}")
     for column, panel in zip(chosen, np.ravel(ax), strict=True):
         figure, _, cells = _cells.draw(som, panel, 0.2, 0, textwrap.fill(titles[column], 24))
-        cells.set(array=nodes[:, column], cmap="viridis", edgecolor="face")
+        cells.set(array=values[:, column], cmap=drawing.shades("viridis"), edgecolor="face")
         panel.figure.colorbar(cells, ax=panel, shrink=0.85)
     return figure
 
 
+def nodes(som: Any, shape: tuple[int, int] | None = None, *, ax: "Axes | None" = None) -> "Figure":
+    """Draw each node in its cell, in the columns' own units and on one scale.
+
+    Args:
+        som: A map with a lattice.
+        shape: ``(height, width)``, if each row is a flattened field; empty columns are then grey. By default
+            a node is a curve over the columns, such as a spectrum, in the colour of its cluster.
+        ax: Where to draw.
+    """
+    som = as_map(som)
+    drawing.values("the map's nodes", som.seen_nodes())
+    values = som.shown()[1]
+    low, high = np.nanmin(values), np.nanmax(values)
+    if shape is not None:
+        if math.prod(shape := check_lattice("shape", shape)) != values.shape[1]:
+            raise ValueError(f"shape must hold the map's {values.shape[1]} columns, got {shape}")
+        figure, ax = _mosaic(som, torch.tensor(values).reshape(-1, 1, *shape), ax, "nodes", torch.nan)
+        if 1 / 4 < -low / (high or 1) < 4 and high > 0:  # anomalies, which are white at zero
+            low, high = -max(-low, high), max(-low, high)
+        ax.images[-1].set(cmap=drawing.shades("RdBu_r" if low == -high else "viridis"), clim=(low, high))
+        ax.figure.colorbar(ax.images[-1], ax=ax, shrink=0.85)
+        return figure
+    figure, ax, cells = _cells.draw(som, ax, 0.6, 0, f"nodes, each from {low:.3g} to {high:.3g}")
+    cells.set_facecolor("0.94")
+    groups = np.zeros(len(values), int) if som.clusters is None else drawing.array(som.clusters)
+    colours, across = drawing.colours(groups.max() + 1), np.linspace(-0.42, 0.42, values.shape[1])
+    ups = 0.66 * (values - (low + high) / 2) / (high - low or 1)
+    for (x, y), up, group in zip(_cells.corners(som).mean(1), ups, groups, strict=True):
+        ax.plot(x + across, y - up, "-" if len(up) > 1 else ".", color=colours[group], linewidth=0.9)
+    return figure
+
+
 def hit_map(som: Any, points: Any, *, ax: "Axes | None" = None) -> "Figure":
-    """Shade each node by how many of the ``points`` it wins. A node with none is grey."""
-    hits = drawing.array(maps.hit_map(som, points)).flatten()
-    figure, axes, cells = _cells.draw(
-        as_map(som), ax, 0.2, 0.9, f"{(hits == 0).sum()} of {len(hits)} nodes idle"
-    )
-    shades = drawing.pyplot().colormaps["viridis"].with_extremes(bad="0.9")
-    cells.set(array=np.ma.masked_equal(hits, 0), cmap=shades, clim=(0, max(hits.max(), 1)))
-    axes.figure.colorbar(
-        cells, ax=axes, label="points won", ticks=drawing.pyplot().MaxNLocator(5, integer=True)
-    )
+    """Shade each node by how many of the ``points`` it wins, and write the count. An idle node is grey."""
+    som, hits = as_map(som), drawing.array(maps.hit_map(som, points)).flatten()
+    counts = [f"{n / 1000:.0f}k" if n > 9999 else str(n or "") for n in hits]
+    title = f"{(hits == 0).sum()} of {len(hits)} nodes idle"
+    figure, axes, cells = _cells.draw(som, ax, 0.08 * max(3, *map(len, counts)), 0.9, title)
+    cells.set(array=np.ma.masked_equal(hits, 0), cmap=drawing.shades("viridis"), clim=(0, max(hits.max(), 1)))
+    ticks = drawing.pyplot().MaxNLocator(5, integer=True)
+    axes.figure.colorbar(cells, ax=axes, label="points won", ticks=ticks)
+    _cells.write(axes, cells, counts)
+    return figure
+
+
+def value_map(som: Any, points: Any, values: Any, *, ax: "Axes | None" = None) -> "Figure":
+    """Shade each node by the mean of a variable over the points that it wins. A node with none is grey.
+
+    Args:
+        som: A map with a lattice.
+        points: ``(N, D)``.
+        values: ``(N,)`` numbers or flags, in the order of the points, such as an outcome. Gaps do not count.
+        ax: Where to draw.
+    """
+    som, best = as_map(som), drawing.array(maps.best_nodes(som, points))
+    try:
+        numbers = np.asarray(drawing.listed(values), float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"values must be numbers; label_map shows classes: {error}") from None
+    if numbers.shape != best.shape:
+        raise ValueError(f"values must have shape {best.shape}, one for each point, got {numbers.shape}")
+    known, count = np.isfinite(numbers), len(som.nodes)
+    sums, hits = (np.bincount(best[known], each, count) for each in (numbers[known], None))
+    name = getattr(values, "name", None) or "value"
+    figure, axes, cells = _cells.draw(som, ax, 0.2, 0.9, f"mean {name}")
+    cells.set(array=sums / np.ma.masked_equal(hits, 0), cmap=drawing.shades("viridis"))
+    axes.figure.colorbar(cells, ax=axes)
     return figure
 
 
@@ -122,12 +179,13 @@ def _number_labels(labels: Any, names: Sequence[object] | None) -> tuple[Any, li
     """Return the labels as integers from 0, and a name for each integer."""
     labels = np.asarray(drawing.listed(labels))
     if labels.dtype.kind == "f" and (fractions := labels[labels % 1 > 0]).size:
-        raise ValueError(f"labels must name classes, got {fractions[0]}; put a measurement into bins first")
+        raise ValueError(f"labels must name classes, got {fractions[0]}; value_map shows a measurement")
     if names is None:
         classes, numbers = np.unique(
             labels.astype(str) if labels.dtype == object else labels, return_inverse=True
         )
-        return numbers.reshape(labels.shape), [str(name) for name in classes]
+        whole = "{:.0f}" if classes.dtype.kind == "f" else "{}"
+        return numbers.reshape(labels.shape), [whole.format(name) for name in classes]
     if labels.dtype.kind not in "biu":
         raise TypeError(f"labels must be integers if names is given, got {labels.dtype}")
     return labels, drawing.names(names, max(len(names), int(labels.max(initial=0)) + 1))
@@ -138,7 +196,7 @@ def label_map(
 ) -> "Figure":
     """Colour each node by the commonest label among the points that it wins. A node with none is left blank.
 
-    Labels of up to two characters are written in the cells. Longer ones get a number and a legend.
+    Labels of up to two characters are written in the cells. Longer ones get a legend, and words a number.
 
     Args:
         som: A map with a lattice.
@@ -153,8 +211,8 @@ def label_map(
     short = all(len(titles[k]) <= 2 for k in shown)
     figure, axes, cells = _cells.draw(som, ax, 0.2, 0, "commonest label")
     cells.set_facecolor([colours.get(k, "0.96") for k in commonest])
-    if max(som.shape) <= 60:  # beyond that the cells are too small
-        _cells.write(axes, cells, ["" if k < 0 else titles[k] if short else str(k) for k in commonest], 7)
+    if short or not any(titles[k].lstrip("-")[:1].isdigit() for k in shown):  # ours would pass for theirs
+        _cells.write(axes, cells, ["" if k < 0 else titles[k] if short else str(k) for k in commonest])
     if shown and (not short or not axes.texts):
         keys = [f"{k}: {titles[k]}" if axes.texts else titles[k] for k in shown]
         legend = drawing.legend(ax or figure, keys, [colours[k] for k in shown], 14, None)
@@ -175,7 +233,7 @@ def nearest_inputs(som: Any, points: Any, inputs: Any, *, ax: "Axes | None" = No
         ax: Where to draw.
     """
     som = as_map(som)
-    side, nearest = max(som.shape), drawing.array(maps.nearest_inputs(som, points, own=True))[:, 0]
+    nearest = drawing.array(maps.nearest_inputs(som, points, own=True))[:, 0]
     if isinstance(inputs, str) or not hasattr(inputs, "__len__"):
         raise TypeError(f"inputs must be images or a sequence of texts, got {type(inputs).__name__}")
     if len(inputs) != len(points):
@@ -186,12 +244,10 @@ def nearest_inputs(som: Any, points: Any, inputs: Any, *, ax: "Axes | None" = No
     if len(shape) > 1:
         if len(shape) != 4:
             raise ValueError(f"inputs must have shape (points, channels, height, width), got {shape}")
-        rows = torch.from_numpy(nearest)
-        tiles = drawing.images(
-            "inputs", inputs[rows] if torch.is_tensor(inputs) else torch.from_numpy(inputs[nearest])
-        )
-        tiles[rows < 0] = 1
-        return _mosaic(som, tiles, ax)
+        rows = nearest.clip(nearest[nearest >= 0].min())
+        tiles = drawing.images("inputs", torch.as_tensor(inputs[rows]))
+        tiles[torch.from_numpy(nearest < 0)] = 1
+        return _mosaic(som, tiles, ax, "nearest inputs", 1.0)[0]
     texts = list(drawing.listed(inputs))
     if not np.isscalar(texts[0]):
         raise TypeError(
@@ -200,22 +256,22 @@ def nearest_inputs(som: Any, points: Any, inputs: Any, *, ax: "Axes | None" = No
     figure, ax, cells = _cells.draw(som, ax, 0.8, 0, "nearest inputs")
     cells.set_facecolor(["0.92"] * len(nearest))
     lines = ["" if n < 0 else textwrap.fill(str(texts[n]), 12, max_lines=3, placeholder="…") for n in nearest]
-    _cells.write(ax, cells, lines, min(7, 105 / side))
+    _cells.write(ax, cells, lines, least=0)
     return figure
 
 
-def _mosaic(som: Map, tiles: Tensor, ax: "Axes | None") -> "Figure":
-    # A white line parts the images. The odd rows of a hexagonal lattice lie half an image to the right.
-    (rows, columns), tiles = som.shape, nn.functional.pad(tiles, (0, 1, 0, 1), value=1.0)
+def _mosaic(som: Map, tiles: Tensor, ax: "Axes | None", title: str, blank: float) -> tuple["Figure", Any]:
+    # A blank line parts the images. The odd rows of a hexagonal lattice lie half an image to the right.
+    (rows, columns), tiles = som.shape, nn.functional.pad(tiles, (0, 1, 0, 1), value=blank)
     shift = tiles.shape[3] // 2 if som.topology == "hexagonal" and rows > 1 else 0
     strips = [
-        nn.functional.pad(torch.cat(list(row), 2), (shift, 0) if down % 2 else (0, shift), value=1.0)
+        nn.functional.pad(torch.cat(list(row), 2), (shift, 0) if down % 2 else (0, shift), value=blank)
         for down, row in enumerate(tiles.split(columns))
     ]
     whole = torch.cat(strips, 1)[:, :-1, :-1]
-    inches = min(max(0.45 * max(rows, columns), 3.2), 12) / max(whole.shape[1:])
+    inches = min(max(0.45 * max(rows, columns), 4.5), 12) / max(whole.shape[1:])
     figure, axes = drawing.single(ax, max(inches * whole.shape[2], 2.4) + 0.1, inches * whole.shape[1] + 0.4)
     drawing.show(axes, whole)
     axes.images[-1].set_interpolation("antialiased")
-    axes.set(title="nearest inputs", frame_on=False)
-    return figure
+    axes.set(title=title, frame_on=False)
+    return figure, axes

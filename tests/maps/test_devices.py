@@ -79,7 +79,7 @@ def test_the_host_waits_no_more_often_for_more_chunks(options, device, monkeypat
 def test_a_router_and_an_estimator_stay_on_their_device(device, tmp_path):
     with accelerator(device) as (place, _):
         X = torch.from_numpy(blobs()[0]).to(place)
-        som = SelfOrganizingMap.from_router(maps.fit_map(X, (2, 2)))
+        som = SelfOrganizingMap.from_router(SelfOrganizingMap((2, 2)).fit(X).to_router())
         assert som.nodes_.device == som.to_router().parents.device == X.device
         som.save(tmp_path / "map")
         expected = som.predict(X).cpu()

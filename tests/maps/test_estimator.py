@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from somcaps import maps
 from somcaps.maps import _learning, _points
-from somcaps.maps._clusters import cut
-from somcaps.maps.adapter import as_map
-from tests.conftest import ROOT, shared_path
+from tests.conftest import ROOT
 from tests.maps.tables import METRICS, SelfOrganizingMap, SOMClassifier, blobs, frame
 from tests.references import maps as reference
 
@@ -52,10 +49,10 @@ def test_pipelines_and_searches():
 
 @pytest.mark.slow
 def test_without_scikit_learn_only_the_estimators_are_missing():
-    code = "import sys; sys.modules['sklearn'] = None; from somcaps.maps import *; print(fit_map.__name__)"
+    code = "import sys; sys.modules['sklearn'] = None; from somcaps.maps import *; print(novelty.__name__)"
     code += "; from somcaps.maps import SelfOrganizingMap"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, encoding="utf-8")
-    assert done.stdout.strip() == "fit_map"
+    assert done.stdout.strip() == "novelty"
     assert "pip install scikit-learn, or install somcaps with its maps extra" in done.stderr
 
 
@@ -102,11 +99,6 @@ def test_distances_winners_and_measures_are_their_definitions(metric, table):
 def test_a_row_on_a_node_is_no_distance_from_it_however_far_off_the_others_are():
     som = SelfOrganizingMap((2, 3), radius=0).fit(X + 1e6 * GROUPS[:, None])
     assert_allclose(som.transform(som.nodes_ + np.array([1e-3, 0, 0, 0])).min(1), 1e-3, 1e-5)
-
-
-def test_it_is_fit_map_where_that_can_go():
-    som, router = SelfOrganizingMap((3, 4), epochs=2, random_state=3).fit(X), maps.fit_map(X, (3, 4), seed=3)
-    assert_array_equal(som.nodes_, router.parents)
 
 
 def test_standardising_makes_the_units_irrelevant_and_keeps_them():
@@ -193,44 +185,6 @@ def test_every_form_of_a_table_gives_one_map(name, tmp_path):
         assert list(getattr(filled, "index", [])) == list(getattr(table, "index", []))
 
 
-@pytest.mark.parametrize("count", [1, 2, 5, 9])
-def test_clusters_are_their_definition(count):
-    table = np.random.default_rng(count).normal(size=(40, 2)) ** 3
-    som = SelfOrganizingMap((4, 5), n_clusters=count).fit(table, sample_weight=np.linspace(1, 2, 40))
-    for number, group in enumerate(reference.clusters(som.nodes_, som.hits_, count)):
-        assert set(som.node_clusters_[list(group)]) == {number}
-    busy = np.flatnonzero(som.hits_)
-    assert len(busy) < 20
-    nearest = [busy[reference.ranking(som.nodes_[busy], node)[0]] for node in som.nodes_]
-    assert_array_equal(som.node_clusters_, som.node_clusters_[nearest])
-    assert_array_equal(som.labels_, som.node_clusters_[maps.best_nodes(som, table)])
-    assert_array_equal(som.labels_, som.predict(table))
-
-
-def test_a_node_of_few_rows_is_no_bridge_between_clusters():
-    som = SelfOrganizingMap((1, 4), radius=0).fit(np.arange(4.0)[:, None])
-    line = replace(as_map(som), nodes=torch.tensor([[0.0], [1.0], [2.5], [4.5]], dtype=torch.float64))
-    assert cut(line, torch.tensor([1000.0, 1, 10, 10]), 2).tolist() == [0, 0, 1, 1]
-
-
-def test_too_few_rows_for_the_clusters_are_noted():
-    with pytest.warns(UserWarning, match="Only 2 nodes win rows"):
-        assert sorted(SelfOrganizingMap((3, 3), n_clusters=4).fit_predict(X[:2])) == [0, 1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("lattice", [None, (10, 10)])
-def test_clusters_of_cells_match_the_manual_gates(lattice):
-    from sklearn.metrics import adjusted_rand_score
-
-    cells = pytest.importorskip("pandas").read_csv(shared_path("data/cytometry/cells.csv.gz"))
-    gates = cells.pop("gate")
-    gated = (gates != "Unlabeled").to_numpy()
-    for count in range(6, 11):
-        found = SelfOrganizingMap(lattice, n_clusters=count, random_state=count).fit_predict(cells)
-        assert adjusted_rand_score(gates[gated], found[gated]) > 0.95
-
-
 def test_progress_is_shown_only_when_asked_for(capsys):
     SelfOrganizingMap((2, 2)).fit(X)
     assert capsys.readouterr() == ("", "")
@@ -272,8 +226,6 @@ ALL = slice(None)
         (lambda: frame(X, "polars").cast({"c": str}), {}, TypeError, "got String in the column 'c'"),
         (lambda: [[1, "x"]], {}, TypeError, "in column 1: could not convert string"),
         (lambda: spoilt(70, ALL, np.nan), {}, ValueError, "got only gaps in row 70"),
-        (lambda: frame(spoilt(ALL, [1, 3], np.nan)), {}, ValueError, "got only gaps in column 'b', 'd'"),
-        (lambda: frame(X, "polars").with_columns(b=None), {}, ValueError, "got only gaps in column 'b'"),
         (lambda: spoilt(70, 1, -np.inf), {}, ValueError, "got inf in row 70"),
         (lambda: X[:0], {}, ValueError, "at least one row"),
         (lambda: X, {"sample_weight": -GROUPS}, ValueError, "at least 0, got -1.0 in row 1"),

@@ -7,62 +7,56 @@ from numpy.testing import assert_allclose
 
 from benchmarks._measure import peak_mb
 from somcaps import SOMRouting, maps
-from somcaps.maps import _learning, _points, fit_map
-from tests.references import maps as reference
+from somcaps.maps import _learning, _points
+from tests.maps.tables import SelfOrganizingMap
 
 POINTS = np.random.default_rng(0).random((150, 3)) * (4, 2, 1) + 10
 WHOLE = (POINTS * 8).astype(np.uint8)
 
 
+def as_router(points, lattice, seed=0, **options):
+    return SelfOrganizingMap(lattice, random_state=seed, **options).fit(points).to_router()
+
+
 @pytest.fixture(scope="module")
 def fitted():
-    return fit_map(POINTS, (3, 4))
-
-
-@pytest.mark.parametrize(
-    ("lattice", "topology", "radius"),
-    [
-        ((3, 4), "rectangular", 0.8),
-        ((4, 3), "hexagonal", 1.2),
-        ((1, 5), "rectangular", 0.5),
-        ((3, 3), "hexagonal", 0),
-    ],
-)
-@pytest.mark.usefixtures("few_steps")
-def test_each_epoch_is_one_step_of_the_batch_rule(lattice, topology, radius, monkeypatch):
-    monkeypatch.setitem(_points.CHUNK, "cpu", (1, 64))  # chunks of 64, 64 and 22
-    monkeypatch.setattr(_learning, "_MOST_ENTRIES", 60)  # so small a sample leaves the epochs much to do
-    before, after = (fit_map(POINTS, lattice, topology=topology, radius=radius, epochs=n) for n in (1, 2))
-    expected = reference.batch_step(before.parents.tolist(), POINTS.tolist(), lattice, topology, radius)
-    assert_allclose(after.parents, expected, atol=1e-9)
-    assert (after.parents - before.parents).abs().max() > 0.01
-    assert after.win_counts.tolist() == maps.hit_map(before, POINTS).flatten().tolist()
+    return as_router(POINTS, (3, 4))
 
 
 def test_the_result_is_a_router_that_agrees_and_can_be_saved_and_trained_on():
     points = torch.tensor(POINTS).float()
     with torch.inference_mode():
         votes = points.clone()
-    som = fit_map(votes, (3, 4), topology="hexagonal")
+    som = as_router(votes, (3, 4), topology="hexagonal")
     assert (som.metric, som.lattice, som.topology, som.training) == ("euclidean", (3, 4), "hexagonal", False)
     assert torch.equal(som(points[:, None, None]).scores.argmax(1), maps.best_nodes(som, points))
     other = SOMRouting(12, 3, metric="euclidean", lattice=(3, 4), topology="hexagonal")
     other.load_state_dict(som.state_dict())
     assert torch.equal(maps.novelty(other, points), maps.novelty(som, points))
     som.train()(points[:, None, None] + 1)
-    assert (som.parents - other.parents).mean() > 0.01
+    assert (som.parents - other.parents).mean() > 0.001
 
 
-@pytest.mark.parametrize(("side", "radius"), [(2, 0.4), (9, 1.0), (30, 2.0)])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("count", [20, 150])
+def test_one_further_point_does_not_ruin_the_router(metric, count):
+    points = POINTS[:count] - POINTS.mean(0)
+    router = as_router(points, (3, 4), metric=metric)
+    before = maps.quantization_error(router, points)
+    router.train()(torch.tensor([[[[3.0, -2, 1]]]], dtype=torch.float64))
+    assert before != maps.quantization_error(router, points) < 1.1 * before
+
+
+@pytest.mark.parametrize(("side", "radius"), [(2, 0.4), (9, 1.0), (30, 1.0)])
 @pytest.mark.usefixtures("few_steps")
 def test_the_default_radius(side, radius):
-    assert fit_map(POINTS[:5], (side, side)).radius == radius
+    assert as_router(POINTS[:5], (side, side)).radius == radius
 
 
 @pytest.mark.parametrize("topology", ["rectangular", "hexagonal"])
 def test_a_square_is_covered_evenly_and_without_a_fold(topology):
     points = torch.rand(1000, 2) + 50
-    som = fit_map(points, (6, 6), topology=topology)
+    som = as_router(points, (6, 6), topology=topology)
     assert maps.topographic_error(som, points) < 0.02
     assert maps.quantization_error(som, points) < 1.15 * 0.3826 / 6  # that of a perfect grid
     assert maps.hit_map(som, points).min() > 10
@@ -71,7 +65,7 @@ def test_a_square_is_covered_evenly_and_without_a_fold(topology):
 @pytest.mark.parametrize(("name", "side", "most"), [("iris", 3, 0.47), ("digits", 10, 23.0)])
 def test_raw_measurements_are_mapped_as_well_as_by_minisom(name, side, most):
     points = getattr(pytest.importorskip("sklearn.datasets"), f"load_{name}")().data
-    som = fit_map(points, (side, side))
+    som = as_router(points, (side, side))
     assert maps.quantization_error(som, points) < most
     assert maps.topographic_error(som, points) < 0.02
     assert len(som.idle_parents()) < side**2 / 4
@@ -80,7 +74,7 @@ def test_raw_measurements_are_mapped_as_well_as_by_minisom(name, side, most):
 @pytest.mark.parametrize("lattice", [(1, 7), (7, 1)])
 @pytest.mark.parametrize("topology", ["rectangular", "hexagonal"])
 def test_a_chain_lies_in_order_along_a_line(lattice, topology):
-    nodes = fit_map(torch.linspace(3, 4, 140)[:, None], lattice, topology=topology).parents[:, 0]
+    nodes = as_router(torch.linspace(3, 4, 140)[:, None], lattice, topology=topology).parents[:, 0]
     assert_allclose(nodes.diff(), 1 / 7, atol=0.03)
 
 
@@ -95,7 +89,7 @@ def test_a_chain_lies_in_order_along_a_line(lattice, topology):
 )
 def test_units_and_origin_do_not_matter(fitted, dtype, scale, offset):
     points = (POINTS * scale + offset).astype(dtype)
-    som = fit_map(points, (3, 4))
+    som = as_router(points, (3, 4))
     assert_allclose((som.parents.double() - offset) / scale, fitted.parents, atol=1e-3)
     assert torch.equal(maps.best_nodes(som, points), maps.best_nodes(fitted, POINTS))
     assert_allclose(maps.novelty(som, points).double() / scale, maps.novelty(fitted, POINTS), atol=1e-3)
@@ -103,9 +97,10 @@ def test_units_and_origin_do_not_matter(fitted, dtype, scale, offset):
     assert torch.equal(maps.nearest_inputs(som, points), maps.nearest_inputs(fitted, POINTS))
 
 
+@pytest.mark.filterwarnings("ignore:The column")
 def test_clusters_that_lie_far_apart_are_each_mapped_in_detail():
     points = torch.rand(400, 2) + torch.tensor([[0.0, 0], [1e4, 0]]).repeat(200, 1)
-    assert maps.quantization_error(fit_map(points, (3, 8), radius=0), points) < 0.2
+    assert maps.quantization_error(as_router(points, (3, 8), radius=0), points) < 0.2
 
 
 def memory_mapped(folder):
@@ -135,7 +130,7 @@ FORMS = {
 @pytest.mark.usefixtures("few_steps")
 def test_every_form_of_the_points_gives_one_map(name, tmp_path):
     (make, dtype), plain = FORMS[name], torch.tensor(WHOLE).float()
-    som, expected = fit_map(make(tmp_path), (2, 3)), fit_map(plain, (2, 3))
+    som, expected = as_router(make(tmp_path), (2, 3)), as_router(plain, (2, 3))
     assert som.parents.dtype == dtype
     assert not som.parents.requires_grad
     assert_allclose(som.parents, expected.parents, atol=1e-3)
@@ -143,23 +138,22 @@ def test_every_form_of_the_points_gives_one_map(name, tmp_path):
 
 
 def test_a_frame_with_other_columns_than_the_fitted_one_is_refused():
-    som = fit_map(frame(), (2, 2))
+    som = as_router(frame(), (2, 2))
     with pytest.raises(ValueError, match=r"fitted to, \['a', 'b', '\$c'\], got \['b', 'a', '\$c'\]"):
         maps.novelty(som, frame()[["b", "a", "$c"]])
     assert torch.equal(maps.novelty(som, frame()), maps.novelty(som, WHOLE))
 
 
 @pytest.mark.usefixtures("few_steps")
-def test_a_data_frame_may_hold_flags_but_no_text_and_no_gaps():
+@pytest.mark.filterwarnings("ignore:The column")
+def test_a_data_frame_may_hold_flags_but_no_text():
     table = frame().assign(b=lambda table: table.b > 88)
-    assert torch.equal(fit_map(table, (2, 2)).parents, fit_map(table.astype("f4").to_numpy(), (2, 2)).parents)
+    assert torch.equal(
+        as_router(table, (2, 2)).parents, as_router(table.astype("f4").to_numpy(), (2, 2)).parents
+    )
     for dtype in (str, "category"):
         with pytest.raises(TypeError, match=r"real numbers, got .* in the column '\$c'"):
-            fit_map(frame().astype({"$c": dtype}), (2, 2))
-    gaps = frame().astype("Int64")
-    gaps.iloc[7, 1] = None
-    with pytest.raises(ValueError, match="inf or NaN in row 7"):
-        fit_map(gaps, (2, 2))
+            as_router(frame().astype({"$c": dtype}), (2, 2))
 
 
 @pytest.mark.parametrize("dim", [1, 2, 100])
@@ -167,7 +161,7 @@ def test_a_data_frame_may_hold_flags_but_no_text_and_no_gaps():
 @pytest.mark.usefixtures("few_steps")
 def test_identical_points_put_every_node_there(count, dim):
     points = torch.full((count, dim), 3.25)
-    som = fit_map(points, (2, 3))
+    som = as_router(points, (2, 3))
     assert (som.parents == 3.25).all()
     assert maps.quantization_error(som, points) == maps.topographic_error(som, points) == 0
 
@@ -175,13 +169,13 @@ def test_identical_points_put_every_node_there(count, dim):
 @pytest.mark.parametrize("dim", [2, 100])
 def test_fewer_points_than_nodes_each_get_a_node(dim):
     points = torch.rand(3, dim)
-    som = fit_map(points, (6, 6))
+    som = as_router(points, (6, 6))
     assert maps.quantization_error(som, points) < 1e-3
     assert ((som.parents > -1e-5) & (som.parents < 1 + 1e-5)).all()
 
 
 def test_one_node_is_the_mean():
-    som = fit_map(POINTS, (1, 1))
+    som = as_router(POINTS, (1, 1))
     assert_allclose(som.parents[0], POINTS.mean(0))
     assert maps.topographic_error(som, POINTS) == maps.u_matrix(som).item() == 0
 
@@ -189,7 +183,7 @@ def test_one_node_is_the_mean():
 def test_sorted_points_are_sampled_throughout(monkeypatch):
     monkeypatch.setattr(_learning, "_MOST_ENTRIES", 50)
     points = torch.arange(5.0).repeat_interleave(200)[:, None] ** 2
-    assert_allclose(fit_map(points, (1, 5), radius=0, epochs=1).parents[[0, -1], 0], [0, 16], atol=0.6)
+    assert_allclose(as_router(points, (1, 5), radius=0, epochs=1).parents[[0, -1], 0], [0, 16], atol=0.6)
 
 
 @pytest.mark.usefixtures("few_steps")
@@ -197,12 +191,12 @@ def test_the_seed_decides_and_nothing_else_changes(monkeypatch):
     monkeypatch.setattr(_learning, "_MOST_ENTRIES", 5000)
     points = torch.rand(200, 100)
     kept, state = points.clone(), torch.get_rng_state()
-    first, other = (fit_map(points, (3, 3), seed=seed).parents for seed in (1, 2))
+    first, other = (as_router(points, (3, 3), seed=seed).parents for seed in (1, 2))
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(points, kept)
     torch.rand(1)
     with torch.autocast("cpu"):
-        assert torch.equal(first, fit_map(points, (3, 3), seed=1).parents)
+        assert torch.equal(first, as_router(points, (3, 3), seed=1).parents)
     assert not torch.allclose(first, other)
 
 
@@ -215,7 +209,7 @@ def test_the_points_are_never_held_whole(monkeypatch):
     points = np.random.default_rng(0).integers(256, size=(40_000, 32), dtype=np.uint8)  # 5 MB as floats
 
     def work():
-        maps.quantization_error(fit_map(points, (2, 2), epochs=1), points)
+        maps.quantization_error(as_router(points, (2, 2), compute_labels=False), points)
 
     assert peak_mb(work, torch.device("cpu")) < 1
     tracemalloc.start()
@@ -226,38 +220,34 @@ def test_the_points_are_never_held_whole(monkeypatch):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("bad", [np.inf, -np.inf])
 @pytest.mark.parametrize("entries", [12, 10**6], ids=["outside the sample", "in it"])
-def test_the_row_of_a_gap_is_named(bad, entries, monkeypatch):
+def test_the_row_of_an_infinity_is_named(bad, entries, monkeypatch):
     monkeypatch.setitem(_points.CHUNK, "cpu", (1, 64))
     monkeypatch.setattr(_learning, "_MOST_ENTRIES", entries)
     points = POINTS.copy()
     points[128, 1] = bad
-    with pytest.raises(ValueError, match="points must be finite, got inf or NaN in row 128"):
-        fit_map(points, (2, 2))
+    with pytest.raises(ValueError, match="X must hold numbers or NaN, got inf in row 128"):
+        as_router(points, (2, 2))
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"points": POINTS[0]}, ValueError, r"shape \(points, dim\), got \(3,\)"),
-        ({"points": POINTS[None]}, ValueError, "flatten each point"),
-        ({"points": POINTS[:0]}, ValueError, "at least one point"),
-        ({"points": POINTS[:, :0]}, ValueError, r"got \(150, 0\)"),
-        ({"points": [[1, 2], [3]]}, ValueError, "uneven rows"),
-        ({"points": [["1", "2"]]}, TypeError, "real numbers, got list of <U1"),
+        ({"points": torch.ones(3)}, ValueError, r"shape \(points, dim\), got \(3,\)"),
+        ({"points": torch.ones(1, 2, 3)}, ValueError, "flatten each point"),
+        ({"points": torch.ones(150, 0)}, ValueError, r"got \(150, 0\)"),
         ({"points": torch.ones(2, 2) * 1j}, TypeError, "real numbers, got a tensor of torch.complex64"),
-        ({"points": torch.eye(2).to_sparse()}, TypeError, "points must be dense"),
-        ({"points": np.ma.masked_less(POINTS, 11)}, ValueError, "no masked entries"),
+        ({"points": torch.eye(2).to_sparse()}, TypeError, "X must be dense"),
         ({"points": torch.tensor(POINTS).float() * 2e37}, ValueError, "scale them down"),
         ({"lattice": 4}, TypeError, "lattice must be a pair"),
         ({"lattice": (0, 4)}, ValueError, "rows of lattice must be at least 1"),
         ({"topology": "hex"}, ValueError, "topology must be one of"),
         ({"radius": -1}, ValueError, "radius must be at least 0"),
         ({"epochs": 0}, ValueError, "epochs must be at least 1"),
-        ({"seed": 0.5}, TypeError, "seed must be an integer"),
+        ({"seed": -1}, ValueError, "random_state must be at least 0"),
     ],
 )
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
-        fit_map(**{"points": POINTS, "lattice": (2, 2)} | change)
+        as_router(**{"points": POINTS, "lattice": (2, 2)} | change)

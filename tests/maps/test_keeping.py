@@ -36,7 +36,7 @@ def test_a_lone_row_counts_as_one_among_those_before():
 def test_a_fitted_map_stays_as_good_one_row_at_a_time(source):
     som = SelfOrganizingMap((5, 5)).fit(X[:240])
     if source == "router":
-        som = SelfOrganizingMap.from_router(maps.fit_map(X[:240], (5, 5)))
+        som = SelfOrganizingMap.from_router(som.to_router())
     before = errors(som)
     for row in X[240:]:
         som.partial_fit(row[None])
@@ -141,7 +141,7 @@ def test_a_file_of_another_kind_or_format_says_so(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"open it with SOMClassifier\.load"):
         SelfOrganizingMap.load(tmp_path / "map")
     monkeypatch.setattr(_storage, "_FORMAT", 0)
-    with pytest.raises(ValueError, match="has format 1, and this somcaps reads format 0"):
+    with pytest.raises(ValueError, match="has format 2, and this somcaps reads format 0"):
         SOMClassifier.load(tmp_path / "map")
 
 

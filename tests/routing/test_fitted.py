@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from somcaps import SOMRouting, maps
+from somcaps import SOMRouting
 
 OPTIONS = {"metric": "euclidean", "lattice": (2, 3), "topology": "hexagonal"}
 
 
 @pytest.fixture
 def state(tmp_path):
-    som = maps.fit_map(torch.rand(30, 2), (2, 3), topology="hexagonal")
+    som = SOMRouting(6, 2, **OPTIONS)
     som.columns = ["a", "b"]
     torch.save(nn.Sequential(som).state_dict(), tmp_path / "map.pt")
     return torch.load(tmp_path / "map.pt", weights_only=True)
