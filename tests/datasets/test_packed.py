@@ -50,8 +50,15 @@ def savetxt(folder):
         np.savetxt(folder / f"mnist_{name}.csv", np.c_[LABELS, IMAGES.reshape(6, -1)][part])
 
 
+def data_frame(folder):
+    pandas = pytest.importorskip("pandas")
+    for name, part in HALVES.items():
+        pandas.DataFrame(np.c_[LABELS, IMAGES.reshape(6, -1)])[part].to_csv(folder / f"mnist_{name}.csv")
+
+
 FORMS = {
     "savetxt": savetxt,
+    "data-frame": data_frame,
     "torchvision": lambda folder: write(folder / "MNIST/raw", idx_files(), gzipped=True),
     "kaggle-idx": kaggle_idx,
     "kaggle-csv": lambda folder: write(folder, {f"mnist_{n}.csv": as_csv(p) for n, p in HALVES.items()}),

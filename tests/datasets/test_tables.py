@@ -41,6 +41,7 @@ FORMS = {
     "title-and-blanks": "My pictures\n\n" + typed(end="\n,\n\n"),
     "comment": "# exported today\n" + typed() + "# the end\n",
     "label-first": typed('"{1}",{0}', "class,image"),
+    "r-row-numbers": typed('7\t"{1}"\t"{0}"', '"label"\t"file"'),
     "more-columns": typed('7,{},"{}",ok,', "id,file,label,note,"),
     "an-empty-category": typed('{},"{}",', "file,label,category"),
     "fixed-width": typed('{}\0,"{}"') if sys.version_info >= (3, 11) else typed(),
@@ -94,6 +95,13 @@ def test_unicode_is_never_taken_for_another_encoding(tmp_path, names, encoding):
 @pytest.mark.parametrize(("names", "encoding"), [(("кошка", "собака"), "cp1251"), (("ねこ", "犬"), "cp932")])
 def test_another_script_s_encoding_is_refused(tmp_path, names, encoding):
     with refused(two_classes(tmp_path, names, encoding), "its encoding is not UTF-8"):
+        discover(tmp_path)
+
+
+def test_a_table_joined_from_two_encodings_is_refused(tmp_path):
+    table = two_classes(tmp_path, ("café", "thé"), "cp1252")
+    table.write_bytes(table.read_bytes().replace(b"3.png,th\xe9", "3.png,thé".encode()))
+    with refused(table, "Windows-1252 throughout"):
         discover(tmp_path)
 
 

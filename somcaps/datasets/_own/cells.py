@@ -113,8 +113,9 @@ def readings(path: Path) -> list[Reading]:
     # Not the detector's favourite, which for valid UTF-8 such as "20°C" can be Windows-1252.
     found = min(fitting, key=lambda each: each.encoding == "cp1252", default=None)
     # Read as Windows-1252, Cyrillic or Japanese has longer runs of accents than any Western word.
-    if found is None or (found.encoding == "cp1252" and re.search(rb"[\x80-\xff]{4}", data)):
-        raise DataError(f"{path}: its encoding is not UTF-8, UTF-16 or Windows-1252; {_RESAVE}")
+    # Where rows in UTF-8 were joined to it, their accents start with the byte C3.
+    if found is None or (found.encoding == "cp1252" and re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", data)):
+        raise DataError(f"{path}: its encoding is not UTF-8, UTF-16 or Windows-1252 throughout; {_RESAVE}")
     encoding, marks = found.encoding, [mark for mark in ",;\t| " if mark in str(found)] or [","]
     return sorted((Reading(path, encoding, mark) for mark in marks), key=_regularity, reverse=True)
 

@@ -69,7 +69,7 @@ def _classes(folder: str | Path) -> list[Example]:
     if loose:
         raise DataError(
             f"{folder}: the images have no labels; put each class in a folder of its own, "
-            "or add a CSV table of file names and labels"
+            "or add a table of file names and labels, saved as .csv, .tsv or .xlsx"
         )
     inner = [entries(path) for path in classes.values()]
     if len(classes) > 1 and not any(is_image(file) for _, files in inner for file in files):

@@ -72,7 +72,7 @@ def read_idx_set(folder: Path, prefixes: set[str]) -> Collection:
 
 
 def _numbers(row: list[str]) -> int:
-    return sum(bool(re.fullmatch(r"-?\d*\.?\d+\.?([eE][-+]?\d+)?", cell)) for cell in row)
+    return sum(bool(re.fullmatch(r"-?\d*[.,]?\d+\.?([eE][-+]?\d+)?", cell)) for cell in row)
 
 
 def _pixel_table(path: Path) -> Reading | None:
@@ -90,6 +90,8 @@ def _columns(path: Path, rows: list[list[str]], name: str | None) -> tuple[int, 
     """Return the column of labels, those of the pixels in order, and whether the first row is a header."""
     heads, body = rows[0], rows[1:] or rows
     filled = [at for at in range(len(heads)) if any(any(row[at : at + 1]) for row in body)]
+    if not heads[0] and len({row[0] for row in body}) == len(body) > 1:
+        filled.remove(0)  # the row numbers that pandas writes
     # The names of pixels differ only by their numbers. Unnamed, they are all numbers; pandas counts them.
     stems = [re.sub(r"\d+(e\d+)?", "0", key(head)) for head in heads]
     common, counted = Counter(stems).most_common(1)[0][0], [int(head) for head in heads if head.isdecimal()]

@@ -154,6 +154,8 @@ def _find_body(path: Path, images: Images, label_column: str | None) -> _Table:
             warnings.warn(DataWarning(f"{path}: skipped line {row[0]}, which names no image"), stacklevel=2)
             continue
         body.append(row)
+    if files and all(len(cells) == len(header) + 1 and cells[0].isdecimal() for _, cells in body):
+        header = ["", *header]  # R's write.table gives its row numbers no head
     return _Table(path, header, body, files)
 
 
