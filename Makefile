@@ -20,7 +20,7 @@ comma := ,
 # The checkout with the extras of some groups, as pip takes it: .[dev,plot]
 with = .$(patsubst %,[%],$(subst $() ,$(comma),$(strip $(foreach group,$1,$(EXTRAS_$(group))))))
 
-.PHONY: train test test-all lint docs sanitize package integrations triton everything
+.PHONY: train test test-all test-oldest lint docs sanitize package integrations triton everything
 
 train: .venv/.base
 	$(BIN)/python -m somcaps train $(ARGS)
@@ -30,6 +30,12 @@ test: .venv/.test
 
 test-all: test
 	$(PYTEST) -m slow $(ARGS)
+
+# The tests that use transformers, on the oldest release that the extra `pretrained` allows.
+# pytest must not load plugins, since the newest huggingface_hub names one that the older lacks.
+test-oldest: .venv/.test .venv/.oldest
+	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q \
+		tests/test_loading.py tests/training/test_backbone.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -63,6 +69,11 @@ $(BIN)/python:
 $(STAMPS): .venv/.%: $(INPUTS) | $(BIN)/python
 	$(INSTALL) -e "$(call with,$*)"
 	touch $@ .venv/.base
+
+# Without hub-kernels, it would import the newest release's `kernels` package, and fail.
+.venv/.oldest: Makefile | $(BIN)/python
+	$(INSTALL) --upgrade --no-compile --target .venv/oldest "transformers[hub-kernels]==5.0.0"
+	touch $@
 
 .venv/.everything: $(INPUTS) | $(BIN)/python
 	$(INSTALL) -e "$(call with,$(GROUPS))"

@@ -143,6 +143,7 @@ def tiny_backbone(folder, kind, **preprocessor):
         transformers.AutoModel.from_config(
             transformers.AutoConfig.for_model(kind, **options)
         ).save_pretrained(folder)
-    settings = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.5, 0.25, 0.125], "size": {"shortest_edge": 16}}
+    size = {"height": 16, "width": 16} if kind in ("vit", "swin") else {"shortest_edge": 16}
+    settings = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.5, 0.25, 0.125], "size": size}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings | preprocessor), encoding="utf-8")
     return folder

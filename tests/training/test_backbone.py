@@ -146,7 +146,8 @@ def test_the_tokens_of_an_oblong_image_are_on_their_grid(photos, tmp_path, kind,
     given = {"image_size": (16, 32), "options": {"m": 2}, "epochs": 1, "verbose": False, "device": "cpu"}
     model = fit(photos, backbone=tiny_backbone(tmp_path / kind, kind), out=tmp_path / "run", **given)
     assert model.backbone(torch.rand(1, 3, 16, 32)).shape[2:] == grid
-    assert load_model(tmp_path / "run").predict(photos) == model.predict(photos)
+    loaded = load_model(tmp_path / "run")
+    torch.testing.assert_close(loaded.probabilities(photos), model.probabilities(photos))
 
 
 @pytest.mark.slow
