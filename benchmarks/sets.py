@@ -2,7 +2,7 @@
 
 python -m benchmarks.sets speed              # wants a quiet machine
 python -m benchmarks.sets bags --mnist DIR
-python -m benchmarks.sets report             # the tables of both sets.md, from benchmarks/results/
+python -m benchmarks.sets report             # the tables of benchmarks/sets.md, from benchmarks/results/
 """
 
 import argparse
@@ -26,7 +26,7 @@ from benchmarks._measure import (
     save,
     table,
 )
-from somcaps import CapsuleLayer, MarginLoss, TiedVotes, datasets, squash
+from somcaps import CapsuleLayer, MarginLoss, SOMRouting, TiedVotes, datasets, squash
 from somcaps.models import ROUTERS
 
 SPEED, BAGS = RESULTS / "sets-speed.json", RESULTS / "sets-bags.json"
@@ -92,9 +92,16 @@ class Pooling(nn.Module):
 def capsules(routing: str, total_weight: float | None) -> nn.Module:
     router: Any = ROUTERS[routing](CLASSES, DIM)
     router.total_weight = total_weight
-    # These two take each vote whole, where the others start with a share of 1 / J.
-    gain = 1 / CLASSES if routing in ("sum", "som") else 1.0
+    # It takes each vote whole, where the others start with a share of 1 / J.
+    gain = 1 / CLASSES if routing == "sum" else 1.0
     return CapsuleLayer(TiedVotes(CHILD_DIM, CLASSES, DIM, gain=gain), router)
+
+
+def presence(head: nn.Module, children: Tensor, mask: Tensor) -> Tensor:
+    """Return scores from 0 to 1. Those of `SOMRouting` have no bound, so its capsules' lengths stand in."""
+    routed = head(children, mask)
+    unbounded = isinstance(getattr(head, "routing", None), SOMRouting)
+    return routed.capsules.norm(dim=-1) if unbounded else routed[0]
 
 
 def trial(make: Callable[[], nn.Module], train: Bags, test: Bags, seed: int) -> dict[str, float]:
@@ -106,7 +113,7 @@ def trial(make: Callable[[], nn.Module], train: Bags, test: Bags, seed: int) -> 
         adam.param_groups[0]["lr"] = 1e-2 * (1 - step / STEPS)
         members, mask, target = train.draw(BATCH, SMALL)
         adam.zero_grad()
-        MarginLoss()(head(squash(encoder(train.pixels[members])), mask)[0], target).backward()
+        MarginLoss()(presence(head, squash(encoder(train.pixels[members])), mask), target).backward()
         adam.step()
     head.eval()
     torch.manual_seed(len(SEEDS))  # the same bags for every head
@@ -115,7 +122,7 @@ def trial(make: Callable[[], nn.Module], train: Bags, test: Bags, seed: int) -> 
         for name, sizes in {"small": SMALL, "large": LARGE}.items():
             members, mask, target = test.draw(500, sizes)
             parts = zip(members.split(50), mask.split(50), strict=True)
-            named = torch.cat([head(children[part], present)[0] for part, present in parts]) > 0.5
+            named = torch.cat([presence(head, children[part], present) for part, present in parts]) > 0.5
             found[name] = round(100 * (named == target.bool()).all(1).float().mean().item(), 2)
         found["named"] = round(100 * named.float().mean().item(), 2)
     return found
@@ -154,14 +161,14 @@ def report() -> None:
         values = [run[key] for run in runs]
         return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
 
-    page = ROOT / "docs" / "sets.md"
+    page = ROOT / "benchmarks" / "sets.md"
     header = ["router", "tokens", "classes", "tied, ms", "stored, ms", "ratio", "tied, MB", "stored, MB"]
     timings = json.loads(SPEED.read_text(encoding="utf-8"))["rows"]
     replace_block(page, "speed", table(header, [costs(row) for row in timings]))
     header = ["head", "right, bags of 5-20", "right, bags of 200-400", "classes named, bags of 200-400"]
     results = json.loads(BAGS.read_text(encoding="utf-8")).items()
     rows = [[name, *[spread(runs, key) for key in ("small", "large", "named")]] for name, runs in results]
-    replace_block(ROOT / "benchmarks" / "sets.md", "bags", table(header, rows))
+    replace_block(page, "bags", table(header, rows))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Each row of the table of untidy scenes in docs/constellations.md."""
+"""Scenes in any units, and with no points, strays, duplicates or missing parts."""
 
 import pytest
 import torch
