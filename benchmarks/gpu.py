@@ -28,7 +28,8 @@ import somcaps
 from benchmarks import speed
 from benchmarks._measure import RESULTS, Step, interleaved_ms, machine, peak_mb, save
 from benchmarks.speed import Baseline, Build, Size
-from somcaps.ops import gpu, registration, update
+from somcaps.ops import gpu
+from somcaps.ops.gpu import trust
 from somcaps.ops.gpu.launching import Launch
 from somcaps.ops.nearest import nearest
 
@@ -62,13 +63,15 @@ MAPS = [(60_000, 784, 400), (1_000_000, 7, 900), (480_000, 34, 900), (16_384, 32
 
 @contextmanager
 def without_launches(stub: bool = True) -> Iterator[list[str]]:
-    """Let CPU tensors take the Triton back end unchecked. Yield the kernels that would have been launched."""
+    """Let CPU tensors take the Triton back end. Yield the kernels that would have been launched.
+
+    Each call still asks whether its kernels have been checked. Only that first comparison is left out.
+    """
     launches: list[str] = []
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(gpu, INTERPRETED=True, _INSTALLED=True))
         stack.enter_context(mock.patch.dict(os.environ, SOMCAPS_BACKEND="triton"))
-        for module in (registration, update):
-            stack.enter_context(mock.patch.multiple(module, trusted=lambda *_: True))
+        stack.enter_context(mock.patch.multiple(trust, _error=lambda *_: 0.0, _passed=set()))
         if stub:
             stack.enter_context(
                 mock.patch.object(Launch, "__call__", lambda self, *_: launches.append(self.kernel))

@@ -43,7 +43,7 @@ def product(name: str, tile: Tile, size: Size) -> Callable[[], None]:
     (x, w, c, a), (batch, count, child_dim, parents, dim) = tensors(size), size
     options = {"similarity": (True,), "gather": ()}.get(name, (2, 0))
     with mock.patch.dict(plans.TILES, {name: tile}):
-        launch = Plan((batch, count, child_dim, parents, dim, count), "tf32x3").launch(name, *options)
+        launch = Plan((batch, count, child_dim, parents, dim, count), "tf32x3", CUDA).launch(name, *options)
     out = w.new_empty(
         launch.grid[1], {"similarity": a[0], "gather": c[0], "scatter": x, "outer": w}[name].numel()
     )

@@ -1,12 +1,16 @@
 """``somcaps check``."""
 
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from somcaps.cli import _check
 from somcaps.ops import library, operators
 from tests.conftest import needs_cpp
+from tests.gpu.rounding import precision
 from tests.training.support import command
 
 
@@ -46,3 +50,12 @@ def test_it_says_why_there_are_no_kernels(monkeypatch):
     result = command("check", "--device", "cpu")
     assert result.status == 0
     assert "no cpp: they were not built" in result.out
+
+
+def test_it_names_triton_whatever_its_distribution_is_called(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.99"))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+    with precision("medium"):
+        assert _check._versions(torch.device("cuda"), "triton", None).endswith(
+            "a GPU, with TF32; triton 3.99"
+        )

@@ -5,14 +5,16 @@ import copy
 import platform
 import statistics
 import time
-from importlib import metadata
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import somcaps
+from somcaps._precision import rounds_products, takes_tf32
 from somcaps.ops import gpu, library
+from somcaps.ops.gpu import trust
 from somcaps.training.error import TrainingError
 from somcaps.training.processes import pick_device
 
@@ -24,7 +26,6 @@ ROUTERS: dict[str, dict[str, Any]] = {
 }
 #: B, I, Di, J and D: a size that leaves each tile short, and the layer of Sabour et al.
 CHECKED, TIMED = (37, 48, 8, 10, 16), (128, 1152, 8, 10, 16)
-_TOLERANCES = {"highest": 1e-3, "high": 5e-2, "medium": 2e-1}
 _SECONDS = 1.0
 
 
@@ -81,7 +82,7 @@ def _kernels(device: torch.device) -> tuple[str, str | None]:
     """Return the compiled back end for this kind of device, and why it cannot run, if it cannot."""
     if device.type == "cpu":
         return "cpp", None if library.current else library.missing
-    return "triton", gpu.obstacle(device, True)
+    return "triton", gpu.obstacle(device, True) or trust.distrust(device)
 
 
 def _versions(device: torch.device, kernels: str, missing: str | None) -> str:
@@ -89,11 +90,9 @@ def _versions(device: torch.device, kernels: str, missing: str | None) -> str:
         f"{platform.machine()} CPU with {torch.get_num_threads()} threads" if device.type == "cpu" else device
     )
     if device.type == "cuda":
-        where = (
-            f"{torch.cuda.get_device_name(device)}, matmul precision {torch.get_float32_matmul_precision()}"
-        )
+        where = torch.cuda.get_device_name(device) + (", with TF32" if takes_tf32() else "")
     if missing is None and kernels == "triton":
-        kernels += f" {metadata.version('triton')}"
+        kernels += f" {import_module('triton').__version__}"  # its distribution has several names
     elif missing is None and library.current is not None:
         kernels += f" for {library.current.instruction_set}"
     programs = f"somcaps {somcaps.__version__}, torch {torch.__version__}, Python {platform.python_version()}"
@@ -116,7 +115,7 @@ def check(args: argparse.Namespace) -> None:
     """Check each back end against the reference on this machine, time it, and say what to set."""
     device = pick_device(args.device)
     kernels, missing = _kernels(device)
-    tolerance = _TOLERANCES["highest" if device.type == "cpu" else torch.get_float32_matmul_precision()]
+    tolerance = 5e-2 if rounds_products() else 1e-3
     print(_versions(device, kernels, missing))
     print(f"Training at B, I, Di, J, D = {', '.join(map(str, TIMED))}, and its speed-up over stored votes:\n")
     print(f"{'router':22}{'back end':11}{'error':>10}{'ms':>10}{'speed-up':>10}")

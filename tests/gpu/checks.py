@@ -57,7 +57,7 @@ def prepare_interpreter():
 
     interpreter._patch_lang = once
     launching.Launch.__call__ = lambda *arguments: patched.clear() or launch(*arguments)
-    trust._SAMPLES = 3
+    trust._SAMPLES, trust._CHILDREN = 3, 6
 
 
 def run(check, device, *arguments, **named):

@@ -9,8 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import somcaps as sc
 from benchmarks.gpu import without_launches
 from somcaps.ops import dispatch, modes
+from somcaps.ops.gpu import plans
+from somcaps.ops.nearest import nearest
 from tests.contract.support import assert_near, step
 from tests.contract.test_devices import StayOnDevice
+from tests.gpu.checks import assert_agree, exact_twin
+from tests.gpu.rounding import precision
 from tests.ops import draws
 
 USUAL = 128, 1152, 8, 10, 16
@@ -90,3 +94,24 @@ def test_an_accelerator_materialises_the_votes_where_that_moves_fewer_bytes_and_
     layer = sc.CapsuleLayer(sc.ReducedVotes(*size[1:]), sc.PerSampleSOMRouting(*size[3:], winners="hard"))
     report = sc.explain(layer.to("meta"), torch.zeros(size[:3], device="meta"))
     assert ("reference" in report.backends) == formed
+
+
+@pytest.mark.parametrize(("setting", "taken"), [("highest", "tf32x3"), ("high", "tf32"), ("medium", "tf32")])
+def test_the_kernels_take_the_precision_that_torch_takes_on_cuda(setting, taken):
+    with precision(setting):
+        launch = plans.plan(torch.zeros(2, 3, 4), torch.zeros(5, 6, 3, 4)).launch("gather")
+    assert launch.fixed["PRECISION"] == taken
+
+
+@pytest.mark.parametrize("router", [sc.SOMRouting, sc.DynamicRouting])
+def test_rocm_takes_pytorch_even_if_triton_is_asked_for(router, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4.0")
+    layer = sc.CapsuleLayer(sc.ReducedVotes(6, 3, 4, 5), router(4, 5), backend="triton")
+    x = torch.randn(5, 6, 3)
+    expected = step(exact_twin(layer), (x.double(),))
+    with without_launches() as launches:
+        assert_agree(step(layer, (x,)), expected)
+        nearest(x[0], x[1])
+        report = sc.explain(layer, x)
+    assert launches == []
+    assert "ROCm" in str(report)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,6 @@ from torch import Tensor
 from somcaps.ops.gpu import plans
 from somcaps.ops.gpu.launching import Launch, blocks, dense, on_device_of, padded
 from somcaps.ops.gpu.plans import Plan, plan
-
-if TYPE_CHECKING:
-    from somcaps.ops.rule import SoftRule
 
 Grads = Sequence[Any]
 Needs = Sequence[bool]
@@ -70,8 +67,8 @@ def _factors(
     by_x = by_w = None
     if needs[0]:
         launch = p.launch("scatter", steps, first)
-        launch(w, *pairs, by_x := _parts(launch, x if launch.grid[1] == 1 else w, *x.shape))
-        by_x = by_x if launch.grid[1] == 1 else by_x.sum(0).to(x.dtype)
+        launch(w, *pairs, by_x := _parts(launch, w, *x.shape))
+        by_x = _total(launch, by_x).to(x.dtype)
     if needs[1]:
         launch = p.launch("outer", steps, first)
         period = launch.fixed["period"]
@@ -141,28 +138,14 @@ def iterate_kept(x: Tensor, w: Tensor, *others: Any) -> list[tuple[int, ...]]:
 
 
 @_forward
-def iterate(
-    x: Tensor,
-    w: Tensor,
-    start: Tensor | None,
-    weights: None,
-    bias: None,
-    numbers: Any,
-    norm: None,
-    rule: "SoftRule",
-) -> list[Tensor]:
+def iterate(x: Tensor, w: Tensor, start: Tensor | None, *others: Any) -> list[Tensor]:
+    _, _, numbers, _, rule = others
     p, steps, tuning = plan(x, w), rule.steps, (float(rule.rate), float(rule.sharpness))
-    compare, gather, move = (
-        p.launch("similarity", True),
-        p.launch("gather"),
-        p.launch("rows", "move", rule.norm, rule.accumulate),
-    )
+    compare, gather = p.launch("similarity", True), p.launch("gather")
+    move = p.launch("rows", "move", rule.norm, rule.accumulate)
     trail, couplings = map(w.new_empty, iterate_kept(x, w, rule))
-    parts, capsules, lengths = (
-        _parts(gather, w, p.B, p.J, p.D),
-        w.new_empty(p.B, p.J, p.D),
-        w.new_empty(p.B, p.J),
-    )
+    parts = _parts(gather, w, p.B, p.J, p.D)
+    capsules, lengths = w.new_empty(p.B, p.J, p.D), w.new_empty(p.B, p.J)
     sizes = gather.grid[1], p.B * p.J, 1 if start is None else start.numel() // p.D
     for step in range(steps):
         to = 0 if rule.detach else step
@@ -212,7 +195,7 @@ def compete(
 
 
 @lru_cache(256)
-def _rows(kernel: str, count: int, dim: int, norm: str, device: torch.device) -> Launch:
+def _rows(kernel: str, count: int, dim: int, norm: str, device: torch.device, dtype: torch.dtype) -> Launch:
     return plans.rows(kernel, count, dim, 1024, NORM=None if norm == "length" else norm)
 
 
@@ -220,21 +203,21 @@ def _rows(kernel: str, count: int, dim: int, norm: str, device: torch.device) ->
 def resize(x: Tensor, norm: str) -> tuple[Tensor]:
     count, out = x.numel() // x.shape[-1], x.new_empty(x.shape[:-1] if norm == "length" else x.shape)
     outputs = (None, out) if norm == "length" else (out, None)
-    _rows("finish", count, x.shape[-1], norm, x.device)(x, None, *outputs, 0, 1, count)
+    _rows("finish", count, x.shape[-1], norm, x.device, x.dtype)(x, None, *outputs, 0, 1, count)
     return (out,)
 
 
 @_backward
 def resize_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, norm: str) -> list[Tensor]:
     count, given = x.numel() // x.shape[-1], (None, grads[0]) if norm == "length" else (grads[0], None)
-    _rows("finish_back", count, x.shape[-1], norm, x.device)(
+    _rows("finish_back", count, x.shape[-1], norm, x.device, x.dtype)(
         x, *given, out := torch.empty_like(x), 0, 0, count
     )
     return [out]
 
 
 @lru_cache(256)
-def _update(shape: torch.Size, device: torch.device, wide: bool, signed: bool, *options: Any) -> Launch:
+def _update(shape: torch.Size, device: torch.device, signed: bool, *options: Any) -> Launch:
     named = dict(zip(("RADICAL", "USE_SIMILARITY", "USE_WIN_RATIO", "NORM"), options, strict=True))
     sizes = {"J": shape[0], "D": shape[1], "JT": padded(shape[0]), "DT": padded(shape[1])}
     return Launch("maps:update", (1, 1), SIGNED=signed, **sizes, **named)
@@ -244,7 +227,7 @@ def step_once(
     start: Tensor, won: Tensor, tallies: Tensor, count: Tensor | None, sizes: Tensor, *others: Any
 ) -> tuple[Tensor]:
     *state, limits, signed, update = others
-    launch = _update(start.shape, start.device, sizes.numel() >= 2**31, signed, *update[2:])
+    launch = _update(start.shape, start.device, signed, *update[2:])
     with on_device_of(start):
         given = dense(start), won.contiguous(), tallies.contiguous(), dense(count), dense(sizes)
         launch(*given, *state, out := torch.empty_like(given[0]), float(update.lr), *limits, sizes.numel())
@@ -254,14 +237,8 @@ def step_once(
 
 @lru_cache(256)
 def _nearest(points: torch.Size, nodes: int, ranks: int, device: torch.device) -> Launch:
-    sizes = {
-        "N": points[0],
-        "J": nodes,
-        "D": points[1],
-        "NT": 64,
-        "JT": 64,
-        "DT": min(padded(points[1], 16), 64),
-    }
+    width = min(padded(points[1], 16), 64)
+    sizes = {"N": points[0], "J": nodes, "D": points[1], "NT": 64, "JT": 64, "DT": width}
     return Launch("maps:nearest", (blocks(points[0], 64), 1), RANKS=ranks, num_stages=2, **sizes)
 
 

@@ -8,15 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PRECISIONS = {"highest": "tf32x3", "high": "tf32", "medium": "bf16"}
+from somcaps._precision import takes_tf32
 
 
 def precision() -> str:
     """Return how the tensor cores multiply. By default, three TF32 products are as good as float32."""
-    try:
-        return _PRECISIONS[torch.get_float32_matmul_precision()]
-    except RuntimeError:  # it refuses to answer once `fp32_precision` has been set
-        return "tf32" if getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32" else "tf32x3"
+    return "tf32" if takes_tf32() else "tf32x3"
+
+
+def shared_memory(device: torch.device) -> int:
+    """Return the bytes of shared memory that a program may take. The interpreter poses as sm_86."""
+    if device.type != "cuda":
+        return 99 * 1024
+    driver = resolve_name("triton.runtime:driver").active
+    return driver.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def dense(x: Tensor | None) -> Any:

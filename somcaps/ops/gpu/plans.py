@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from somcaps.ops.gpu.launching import Launch, blocks, padded, precision
+from somcaps.ops.gpu.launching import Launch, blocks, padded, precision, shared_memory
 
 
 class Tile(NamedTuple):
@@ -37,14 +37,24 @@ def split(across: int, along: int, programs: int, shortest: int = _SHORTEST) -> 
     return (across, blocks(along, span)), span
 
 
+def fitting(rows: int, child_dim: int, device: torch.device) -> int:
+    """Return the largest tile of samples that fits in shared memory beside a matrix of these sizes.
+
+    Three TF32 products hold each factor in two parts, of four bytes an entry.
+    """
+    sides = padded(rows, 16), padded(child_dim, 16)
+    room = shared_memory(device) // 8 - math.prod(sides)
+    return next((samples for samples in (64, 32) if samples * max(sides) < room), 16)
+
+
 class Plan:
     """Makes each launch for B samples of I children of size K, T types, and J parents of size D."""
 
-    def __init__(self, shape: tuple[int, ...], precision: str) -> None:
+    def __init__(self, shape: tuple[int, ...], precision: str, device: torch.device) -> None:
         self.B, self.I, self.K, self.J, self.D, self.T = shape
-        self.DT = min(padded(self.D, 16), 32)
-        self._sizes = {"B": self.B, "I": self.I, "J": self.J, "K": self.K, "D": self.D, "DT": self.DT}
-        self._sizes["PRECISION"] = precision  # type: ignore[assignment]
+        self.DT, self._device = min(padded(self.D, 16), 32), device
+        self._sizes: dict[str, Any] = {"B": self.B, "I": self.I, "J": self.J, "K": self.K, "D": self.D}
+        self._sizes |= {"DT": self.DT, "PRECISION": precision}
         self._launches: dict[tuple[Any, ...], Launch] = {}
 
     def launch(self, *name_and_options: Any) -> Launch:
@@ -58,15 +68,10 @@ class Plan:
         """Return the tiles of samples and of children, the programs to aim for, and the constants."""
         tile, width = TILES[name], padded(self.K)
         children = max(tile.columns // width, 1)
-        fixed = {
-            "BT": tile.samples,
-            "IT": children,
-            "KT": width,
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
-        }
+        fixed: dict[str, Any] = {"BT": tile.samples, "IT": children, "KT": width}
+        fixed |= {"num_warps": tile.warps, "num_stages": tile.stages}
         if name != "outer":
-            fixed["types"] = None if self.T == self.I else self.T  # type: ignore[assignment]
+            fixed["types"] = None if self.T == self.I else self.T
         return blocks(self.B, tile.samples), blocks(self.I, children), tile.programs, self._sizes | fixed
 
     def _similarity(self, softmax: bool) -> Launch:
@@ -92,32 +97,31 @@ class Plan:
         grid, span = split(across, samples * blocks(self.I, period or self.I), programs)
         return Launch("products:outer", grid, period=period, span=span, STEPS=steps, FIRST=first, **fixed)
 
+    def _one_child(self, rows: int) -> tuple[int, dict[str, Any]]:
+        """Return the tiles of samples and the constants of a kernel that holds one child's matrix."""
+        samples = fitting(rows, self.K, self._device)
+        fixed = {"BT": samples, "KT": padded(self.K, 16), "num_stages": 1}
+        return blocks(self.B, samples), self._sizes | fixed
+
     def _by_child(self, backward: bool) -> Launch:
-        grid = self.I * blocks(self.B, 64), 1
-        return Launch("distances:by_child", grid, T=self.T, BT=64, KT=padded(self.K, 16), **self._sizes)
+        samples, fixed = self._one_child(self.DT)
+        return Launch("distances:by_child", (self.I * samples, 1), T=self.T, **fixed)
 
     def _by_matrix(self) -> Launch:
-        grid, span = split(
-            self.T * self.J * blocks(self.D, self.DT), blocks(self.B, 64) * (self.I // self.T), 1024
-        )
-        fixed = {
-            "T": self.T,
-            "span": span,
-            "BT": 64,
-            "KT": padded(self.K, 16),
-            "num_warps": 2,
-            "num_stages": 1,
-        }
-        return Launch("distances:by_matrix", grid, **fixed, **self._sizes)
+        samples, fixed = self._one_child(self.DT)
+        grid, span = split(self.T * self.J * blocks(self.D, self.DT), samples * (self.I // self.T), 1024)
+        return Launch("distances:by_matrix", grid, T=self.T, span=span, num_warps=2, **fixed)
 
     def _compete(self, parents: int, shared: bool, ranks: int, winners: str, use_similarity: bool) -> Launch:
-        rounds, held, width = self.J if shared else 1, padded(parents, 16), padded(self.K, 16)
-        grid, span = split(self.I * rounds, blocks(self.B, 64), 1024, 2)
-        fixed = {"J": parents, "BT": 64, "JT": held, "KT": width, "DT": max(4096 // (held * width), 1)}
-        options = {"SHARED": shared, "RANKS": ranks, "WINNERS": winners, "USE_SIMILARITY": use_similarity}
-        return Launch(
-            "maps:compete", grid, rounds=rounds, span=span, num_stages=1, **self._sizes | fixed, **options
+        rounds, held, (samples, fixed) = (
+            self.J if shared else 1,
+            padded(parents, 16),
+            self._one_child(parents),
         )
+        grid, span = split(self.I * rounds, samples, 1024, 2)
+        fixed |= {"J": parents, "JT": held, "DT": max(4096 // (held * fixed["KT"]), 1)}
+        options = {"SHARED": shared, "RANKS": ranks, "WINNERS": winners, "USE_SIMILARITY": use_similarity}
+        return Launch("maps:compete", grid, rounds=rounds, span=span, **fixed, **options)
 
     def _rows(self, kernel: str, norm: str | None, accumulate: bool | None = None) -> Launch:
         options = {} if accumulate is None else {"ACCUMULATE": accumulate}
@@ -131,8 +135,8 @@ def rows(kernel: str, count: int, dim: int, entries: int, **fixed: Any) -> Launc
 
 
 @lru_cache(256)
-def _plan(children: torch.Size, weight: torch.Size, precision: str, *device_and_type: Any) -> Plan:
-    return Plan((*children, *weight[:3]), precision)
+def _plan(children: torch.Size, weight: torch.Size, precision: str, device: torch.device, dtype: Any) -> Plan:
+    return Plan((*children, *weight[:3]), precision, device)
 
 
 def plan(children: Tensor, weight: Tensor) -> Plan:

@@ -13,17 +13,17 @@ from somcaps.ops import modes
 from somcaps.ops.gpu.launching import precision
 
 # The largest relative error that passes.
-_TOLERANCES = {"tf32x3": 2e-4, "tf32": 2e-2, "bf16": 1e-1}
-# Two tiles, of which the second is short.
-_SAMPLES = 70
+_TOLERANCES = {"tf32x3": 2e-4, "tf32": 2e-2}
+# At least two tiles, of which the last is short.
+_SAMPLES, _CHILDREN = 70, 18
 
 _passed: set[tuple[Any, ...]] = set()
 _failed: dict[torch.device, str] = {}
 
 
 def distrust(device: torch.device) -> str | None:
-    """Return why the kernels are no longer used on this device, if one has failed there."""
-    return _failed.get(device)
+    """Return why the kernels are not used on this device, even if they are asked for."""
+    return "its kernels do not compile for ROCm" if torch.version.hip else _failed.get(device)
 
 
 def trusted(
@@ -44,7 +44,7 @@ def trusted(
         for at in range(1, len(word) + 1):
             sizes[word[-at]] = x.shape[-at]
     tied = bool(sizes.get("i", 0) != sizes.get("t", 0))
-    kept = tuple([(axis, operator.index(sizes[axis])) for axis in sizes if axis not in "bi"])
+    kept = tuple([(axis, operator.index(sizes[axis])) for axis in sizes if axis not in "bitj"])
     options = tuple([_with_usual_numbers(option) for option in arguments[len(words) :]])
     return modes.constant(_trusted, *forms, arguments[0].device, tuple(tensors), kept, tied, options)
 
@@ -80,13 +80,9 @@ def _trusted(*call: Any) -> bool:
 
 def _small(tensors: Sequence[Any], kept: Sequence[tuple[str, int]], tied: bool) -> list[Any]:
     """Draw small tensors. Their entries have few bits, so that no rounding decides a competition."""
-    sizes, generator = {"b": _SAMPLES, **dict(kept)}, torch.Generator().manual_seed(0)
+    sizes = {"b": _SAMPLES, "i": _CHILDREN, "t": 3 if tied else _CHILDREN, "j": 5, **dict(kept)}
+    generator = torch.Generator().manual_seed(0)
     found: list[Tensor | None] = []
-    if "t" in sizes:
-        # Triton compiles apart for a multiple of 16, and so the number of children stays one, or none.
-        sizes["t"] = sizes["t"] if tied or sizes["t"] < 32 else 16 + sizes["t"] % 16
-        sizes["i"] = sizes["t"] * (3 if tied else 1)
-    sizes["j"] = min(sizes.get("j", 0), 5)
     for described in tensors:
         if described is None:
             found.append(None)
@@ -120,17 +116,17 @@ def _error(forward: Any, backward: Any, reference: Any, device: torch.device, *d
     else:
         grads = [torch.arange(x.numel(), device="cpu").cos().view(x.shape).float() for x in expected]
         needs = [at < len(leaves) for at in range(len(given))]
-        by_kernels = backward([grad.to(device) for grad in grads], needs, kept, *given, *options)
-        by_reference = torch.autograd.grad(
-            expected, leaves, [grad.double() for grad in grads], allow_unused=True
-        )
-        pairs += [(x, y) for x, y in zip(by_kernels, by_reference, strict=False) if x is not None]
+        # An output that has no gradient compiles to other code.
+        for used in [range(len(grads))] + [[at] for at in range(len(grads)) if len(grads) > 1]:
+            sent = [grad.to(device) if at in used else None for at, grad in enumerate(grads)]
+            total = sum((expected[at] * grads[at]).sum() for at in used)
+            by_reference = torch.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)
+            by_kernels = backward(sent, needs, kept, *given, *options)
+            pairs += [(x, y) for x, y in zip(by_kernels, by_reference, strict=False) if x is not None]
     errors = []
     for x, y in pairs:
         allowed = (
-            max(_TOLERANCES[precision()], 2e-2 if x.element_size() == 2 else 0)
-            if x.is_floating_point()
-            else 1e-9
+            2e-2 if x.element_size() == 2 else _TOLERANCES[precision()] if x.is_floating_point() else 1e-9
         )
         apart, size = (x.cpu().double() - y.detach()).norm(), y.detach().double().norm()
         errors.append(apart / (allowed * size + 1e-5))

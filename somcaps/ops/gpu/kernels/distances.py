@@ -7,12 +7,12 @@ The letters are those of `products`. Without `c`, the distances are from 0.
 import triton
 import triton.language as tl
 
-from somcaps.ops.gpu.kernels.tiles import dot, load, store, wide
+from somcaps.ops.gpu.kernels.tiles import load, store, wide
 
 
 @triton.jit
 def _offsets(children, matrix, c, b, j, d, B, J, D: tl.constexpr, PRECISION: tl.constexpr):
-    votes = dot(children, tl.trans(matrix), tl.zeros((b.shape[0], d.shape[0]), tl.float32), PRECISION)
+    votes = tl.dot(children, tl.trans(matrix), tl.zeros((b.shape[0], d.shape[0]), tl.float32), PRECISION)
     if c is not None:
         votes -= load(c + j * D, b, J * D, d, b < B, d < D)
     return votes
@@ -38,7 +38,7 @@ def by_child(
                 total += tl.sum(offsets * offsets, 1)
             else:
                 twice = 2 * tl.load(grad + (i * J + j) * B + b, b < B, 0.0)
-                by_children = dot(offsets * twice[:, None], matrix, by_children, PRECISION)
+                by_children = tl.dot(offsets * twice[:, None], matrix, by_children, PRECISION)
         if grad is None:
             tl.store(out + (i * J + j) * B + b, total, b < B)
     if grad is not None:
@@ -61,5 +61,5 @@ def by_matrix(
         children = load(x + i * K, b, I * K, k, b < B, k < K)
         twice = 2 * tl.load(grad + (i * J + j) * B + b, b < B, 0.0)
         by_votes = _offsets(children, matrix, c, b, j, d, B, J, D, PRECISION) * twice[:, None]
-        total = dot(tl.trans(by_votes), children, total, PRECISION)
+        total = tl.dot(tl.trans(by_votes), children, total, PRECISION)
     store(out + ((part * J + j) * D * T + t) * K, d, T * K, k, d < D, k < K, total)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from somcaps.ops.gpu.kernels.rows import normalize
-from somcaps.ops.gpu.kernels.tiles import dot, load, wide
+from somcaps.ops.gpu.kernels.tiles import load, wide
 
 INF = tl.constexpr(float("inf"))
 
@@ -62,10 +62,10 @@ def compete(
         b = tile * BT + tl.arange(0, BT)
         children = load(x + i * K, b, I * K, k, b < B, k < K)
         counts = (b < B).to(tl.float32) if weights is None else tl.load(weights + b * I + i, b < B, 0.0)
-        similarity = dot(children, tl.trans(folded), tl.zeros((BT, JT), tl.float32), PRECISION)
+        similarity = tl.dot(children, tl.trans(folded), tl.zeros((BT, JT), tl.float32), PRECISION)
         pull, ranked, best = _ranked(similarity, (j < J)[None, :], thetas, RANKS, WINNERS, USE_SIMILARITY)
         pull *= counts[:, None]
-        pooled = dot(tl.trans(pull), children, pooled, PRECISION)
+        pooled = tl.dot(tl.trans(pull), children, pooled, PRECISION)
         mass += tl.sum(pull, 0)
         wins += tl.sum(ranked * counts[:, None], 0)
         firsts += tl.sum(best * counts[:, None], 0)
@@ -101,8 +101,9 @@ def _limit(sizes, votes, lr, reach, FORGETS: tl.constexpr, USE_SIMILARITY: tl.co
 )
 def update(
     start, won, tallies, counted, sizes, parents, win_counts, skipped, updates, out, lr, reach, ceiling,
-    votes, J: tl.constexpr, D: tl.constexpr, JT: tl.constexpr, DT: tl.constexpr, RADICAL: tl.constexpr,
-    USE_SIMILARITY: tl.constexpr, USE_WIN_RATIO: tl.constexpr, NORM: tl.constexpr, SIGNED: tl.constexpr,
+    votes: tl.int64, J: tl.constexpr, D: tl.constexpr, JT: tl.constexpr, DT: tl.constexpr,
+    RADICAL: tl.constexpr, USE_SIMILARITY: tl.constexpr, USE_WIN_RATIO: tl.constexpr, NORM: tl.constexpr,
+    SIGNED: tl.constexpr,
 ):  # fmt: skip
     """Take `somcaps.ops.update.step_once` in one program. Without `counted`, each vote counts once."""
     j, d = wide(tl.arange(0, JT)), tl.arange(0, DT)
@@ -166,7 +167,7 @@ def nearest(
         for part in range(0, D, DT):
             d = part + tl.arange(0, DT)
             x, c = _centred(points, n, N, d, nodes, scale, D), _centred(nodes, j, J, d, nodes, scale, D)
-            products = dot(x, tl.trans(c), products, "tf32x3")
+            products = tl.dot(x, tl.trans(c), products, "tf32x3")
             own, theirs = own + tl.sum(x * x, 1), theirs + tl.sum(c * c, 1)
         # No squared distance is below this, however the products have been rounded.
         floor = (own[:, None] + theirs[None, :]) * (1 - (D + 32) * 2.4e-7) - 2 * products

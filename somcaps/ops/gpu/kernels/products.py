@@ -15,7 +15,7 @@ entries each. On the chip they are ordered by entry, so that each thread holds w
 import triton
 import triton.language as tl
 
-from somcaps.ops.gpu.kernels.tiles import dot, load, store, wide
+from somcaps.ops.gpu.kernels.tiles import load, store, wide
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def _cells(b, first, B, I, J, IT: tl.constexpr):
     return b[:, None] + i[None, :] * J * B, (b < B)[:, None] & (i < I)[None, :]
 
 
-@triton.jit(do_not_specialize=["step", "to", "B", "J", "span"])
+@triton.jit(do_not_specialize=["step", "to", "B", "I", "J", "types", "span"])
 def similarity(
     x, w, c, shares, out, step, to, B, I, J, types, span,
     K: tl.constexpr, D: tl.constexpr, BT: tl.constexpr, IT: tl.constexpr, KT: tl.constexpr, DT: tl.constexpr,
@@ -80,7 +80,7 @@ def similarity(
         for part in range(0, D, DT):
             d = part + tl.arange(0, DT)
             matrices = _tile(w + j * D * length * K, d, d < D, first, I, types, K, IT, KT)
-            pulled = dot(load(c + j * D, b, J * D, d, b < B, d < D), matrices, pulled, PRECISION)
+            pulled = tl.dot(load(c + j * D, b, J * D, d, b < B, d < D), matrices, pulled, PRECISION)
         found = tl.sum(tl.reshape(pulled * children, (BT, KT, IT)), 1)
         tl.store(out + j * B, found, inside)
         if shares is not None:
@@ -101,7 +101,7 @@ def similarity(
             tl.store(out[None] + parents * B, logits, has)
 
 
-@triton.jit(do_not_specialize=["step", "B", "J", "span"])
+@triton.jit(do_not_specialize=["step", "B", "I", "J", "types", "span"])
 def gather(
     x, w, a, out, step, B, I, J, types, span,
     K: tl.constexpr, D: tl.constexpr, BT: tl.constexpr, IT: tl.constexpr, KT: tl.constexpr, DT: tl.constexpr,
@@ -117,7 +117,7 @@ def gather(
         couplings = tl.load(a + (step * I * J + j) * B + cells, inside, 0.0)
         children = _tile(x, b, b < B, tile * IT, I, None, K, IT, KT)
         matrices = _tile(w + j * D * length * K, d, d < D, tile * IT, I, types, K, IT, KT)
-        total = dot(_times(couplings, children, IT, KT), tl.trans(matrices), total, PRECISION)
+        total = tl.dot(_times(couplings, children, IT, KT), tl.trans(matrices), total, PRECISION)
     store(out + (part * B * J + j) * D, b, J * D, d, b < B, d < D, total)
 
 
@@ -133,7 +133,7 @@ def _pair(a, g, ds, c, index, steps, skipped, cells, rows):
     return couplings, parents
 
 
-@triton.jit(do_not_specialize=["B", "J", "span"])
+@triton.jit(do_not_specialize=["B", "I", "J", "types", "span"])
 def scatter(
     w, a, g, ds, c, out, B, I, J, types, span,
     K: tl.constexpr, D: tl.constexpr, BT: tl.constexpr, IT: tl.constexpr, KT: tl.constexpr, DT: tl.constexpr,
@@ -151,13 +151,13 @@ def scatter(
         for index in range(2 * STEPS - FIRST):
             couplings, parents = _pair(a, g, ds, c, index, STEPS, FIRST, I * J * B, B * J * D)
             rows = load(parents + j * D, b, J * D, d, b < B, d < D)
-            pulled = dot(rows, matrices, tl.zeros((BT, IT * KT), tl.float32), PRECISION)
+            pulled = tl.dot(rows, matrices, tl.zeros((BT, IT * KT), tl.float32), PRECISION)
             total += _times(tl.load(couplings + j * B + cells, inside, 0.0), pulled, IT, KT)
     n, has_n = _columns(first, I, None, K, IT, KT)
     store(out + part * B * I * K, b, I * K, n, b < B, has_n, _swap(total, KT, IT))
 
 
-@triton.jit(do_not_specialize=["B", "J", "span"])
+@triton.jit(do_not_specialize=["B", "I", "J", "period", "span"])
 def outer(
     x, a, g, ds, c, out, B, I, J, period, span,
     K: tl.constexpr, D: tl.constexpr, BT: tl.constexpr, IT: tl.constexpr, KT: tl.constexpr, DT: tl.constexpr,
@@ -181,7 +181,9 @@ def outer(
         for index in range(2 * STEPS - FIRST):
             couplings, parents = _pair(a, g, ds, c, index, STEPS, FIRST, I * J * B, B * J * D)
             spread = _times(tl.load(couplings + j * B + cells, inside, 0.0), children, IT, KT)
-            total = dot(tl.trans(spread), load(parents + j * D, b, J * D, d, b < B, d < D), total, PRECISION)
+            total = tl.dot(
+                tl.trans(spread), load(parents + j * D, b, J * D, d, b < B, d < D), total, PRECISION
+            )
     n, has_n = _columns(own, length, None, K, IT, KT)
     store(
         out + (part * J + j) * D * length * K, d, length * K, n, d < D, has_n, _swap(tl.trans(total), KT, IT)

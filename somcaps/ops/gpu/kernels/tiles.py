@@ -1,4 +1,4 @@
-"""Reading, writing and multiplying tiles."""
+"""Reading and writing tiles."""
 
 import triton
 import triton.language as tl
@@ -7,15 +7,6 @@ import triton.language as tl
 @triton.jit
 def wide(number):
     return tl.cast(number, tl.int64)
-
-
-@triton.jit
-def dot(left, right, total, PRECISION: tl.constexpr):
-    if PRECISION == "bf16":
-        total = tl.dot(left.to(tl.bfloat16), right.to(tl.bfloat16), total)
-    else:
-        total = tl.dot(left, right, total, input_precision=PRECISION)
-    return total
 
 
 @triton.jit
