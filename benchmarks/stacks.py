@@ -17,8 +17,9 @@ from benchmarks._training import accuracy, fit, record
 from somcaps import CapsuleConv2d, CapsuleLayer, CapsuleNorm, ReducedVotes, ResidualCapsules, Router
 from somcaps.datasets import load
 
-#: Every router that a hidden layer can have. All keep their default options.
+#: Every router, with its default options.
 ROUTERS: dict[str, Callable[[int, int], Router]] = {
+    "som": somcaps.SOMRouting,
     "per-sample-som": somcaps.PerSampleSOMRouting,
     "dynamic": somcaps.DynamicRouting,
     "sum": somcaps.SumRouting,
@@ -26,6 +27,7 @@ ROUTERS: dict[str, Callable[[int, int], Router]] = {
     "em": somcaps.EMRouting,
     "self-attention": somcaps.SelfAttentionRouting,
     "vmf": somcaps.VMFRouting,
+    "inverted-dot": somcaps.InvertedDotRouting,
 }
 #: What becomes of each hidden layer.
 STACKS: dict[str, Callable[[nn.Module], list[nn.Module]]] = {

@@ -25,6 +25,7 @@ from somcaps.routing.attention import SelfAttentionRouting
 from somcaps.routing.base import Router
 from somcaps.routing.dynamic import DynamicRouting
 from somcaps.routing.em import EMRouting
+from somcaps.routing.inverted_dot import InvertedDotRouting
 from somcaps.routing.kmeans import KMeansRouting
 from somcaps.routing.per_sample import PerSampleSOMRouting
 from somcaps.routing.som import SOMRouting
@@ -47,6 +48,7 @@ __all__ = [
     "DenseDecoder",
     "DynamicRouting",
     "EMRouting",
+    "InvertedDotRouting",
     "KMeansRouting",
     "MarginLoss",
     "MatrixVotes",

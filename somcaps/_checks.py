@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -61,7 +62,9 @@ def check_pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
     return check_int(name, pair[0], minimum), check_int(name, pair[1], minimum)
 
 
-def check_shape(name: str, value: Any, shape: Sequence[int | str], hint: str = "") -> Tensor:
+def check_shape(
+    name: str, value: Any, shape: Sequence[int | str], hint: str = "", *, floats: bool = False
+) -> Tensor:
     """Return ``value`` if it is a tensor of this shape, in which a string names an axis of any size."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
@@ -71,14 +74,12 @@ def check_shape(name: str, value: Any, shape: Sequence[int | str], hint: str = "
     if not fits:
         expected = ", ".join([str(size) for size in shape])
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(value.shape)}{hint}")
-    return value
-
-
-def check_floats(name: str, value: Any, shape: Sequence[int | str], hint: str = "") -> Tensor:
-    """Return ``value`` if it is a floating-point tensor of this shape."""
-    if not check_shape(name, value, shape, hint).is_floating_point():
+    if floats and not value.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, got {value.dtype}")
     return value
+
+
+check_floats = partial(check_shape, floats=True)
 
 
 def check_vectors(name: str, value: Any) -> Tensor:

@@ -10,7 +10,7 @@ from somcaps._state import MapModule
 from somcaps.layers import conv
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing import base, som_rule
-from somcaps.routing.som import SOMRouting
+from somcaps.routing.som import THESIS, SOMRouting
 
 
 @upgrade_module.register
@@ -52,7 +52,7 @@ def _add_settings(module: MapModule, state: dict[str, Any], prefix: str, metadat
         # Nodes of length 1 tell of the two options that the manual gave together, if the router has neither.
         unit = not nodes.is_meta and bool(((nodes.float().norm(dim=-1) - 1).abs() < 1e-4).all())
         advised = unit and module.metric == "dot" and {"parent_norm", "reduction"} <= set(module.automatic)
-        known |= {"parent_norm": "unit", "reduction": "sum"} if advised else som_rule.THESIS
+        known |= {"parent_norm": "unit", "reduction": "sum"} if advised else THESIS
         known["capsules"] = "map"
     state[prefix + "settings"] = module.encode_settings(**known)
 

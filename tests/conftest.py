@@ -52,6 +52,7 @@ def _isolated(request, monkeypatch, tmp_path_factory):
     monkeypatch.delenv("SOMCAPS_BACKEND", raising=False)
     # Batches as small as the tests' would have their votes formed, and prove nothing of the vote-free path.
     monkeypatch.setattr(dispatch, "FEWEST_SAMPLES", 0)
+    dispatch.kept_plans.cache_clear()  # they depend on the thresholds, which tests change
 
 
 def shared_path(name):

@@ -1,4 +1,4 @@
-"""Whole modules that format 1 pickled, and subclasses written for its classes.
+"""Whole modules that format 1 pickled.
 
 fixtures/format-1/modules.pt holds `test_fixtures.layers`, layers with other options, a loss and a net.
 module_outputs.pt has inputs, and what the release made of them.
@@ -9,7 +9,7 @@ import torch
 
 import somcaps as sc
 from somcaps.models import conv_capsnet
-from tests.contract.support import assert_near, step
+from tests.contract.support import assert_near
 from tests.test_fixtures import FOLDER, outputs
 from tests.training.support import read, unpickled
 
@@ -49,17 +49,3 @@ def test_pickled_layers_check_new_values_and_take_a_back_end(modules, stored):
         layer.routing.lr = -1
     layer.backend = "reference"
     assert sc.explain(layer, stored["children"]).backends == {"reference"}
-
-
-@pytest.mark.parametrize("rule", [sc.DynamicRouting, sc.KMeansRouting, sc.VMFRouting])
-def test_a_subclass_that_overrides_assign_still_decides_the_couplings(rule):
-    class FirstParentOnly(rule):
-        def assign(self, votes):
-            return super().assign(votes) * (torch.arange(3) == 0)
-
-    layer, x = sc.CapsuleLayer(sc.ReducedVotes(9, 4, 3, 5), FirstParentOnly(3, 5)), torch.randn(2, 9, 4)
-    found = step(layer, (x,))
-    assert found["outputs"][1][:, 0].all()
-    assert not found["outputs"][1][:, 1:].any()
-    layer.fused = False
-    assert_near(found, step(layer, (x,)), 1e-4)

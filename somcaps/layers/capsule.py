@@ -12,12 +12,13 @@ from somcaps._options import Configured, Option
 from somcaps._precision import no_autocast
 from somcaps.layers.tied import TypedVoteLayer
 from somcaps.layers.voting import VoteLayer
-from somcaps.ops.dispatch import REQUESTS, Backend, choose
+from somcaps.ops.dispatch import REQUESTS, Backend, without_plan
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing.base import Router
 from somcaps.routing.weighting import spare_weightless
-from somcaps.votes import FactoredVotes, StoredVotes, Votes
+from somcaps.votes import FactoredVotes, Votes
 from somcaps.votes.base import repeat_mask, zero_absent
+from somcaps.votes.factors import Factors
 
 
 def is_plain(module: nn.Module, base: type[nn.Module]) -> bool:
@@ -42,16 +43,29 @@ def _lazy_owner(module: nn.Module) -> type | None:
     return None
 
 
-def _is_lazy(module: nn.Module) -> bool:
-    """Return whether ``module`` has a ``lazy_votes`` written for the ``forward`` that it would run."""
-    owner = _lazy_owner(module)
-    return owner is not None and issubclass(owner, nn.Module) and is_plain(module, owner)
+def _obstacle(votes: nn.Module, routing: nn.Module) -> str | None:
+    """Return why the two modules must be called in turn, on materialised votes, if they must."""
+    owner = _lazy_owner(votes)  # its `lazy_votes` must have been written for the `forward` that would run
+    if owner is None or not issubclass(owner, nn.Module) or not is_plain(votes, owner):
+        return "the vote layer has no lazy_votes, or has a hook or an overridden forward"
+    if not is_plain(routing, Router):
+        return "the router is no Router, or has a hook or an overridden forward"
+    return None
 
 
 def _reads_children(module: nn.Module) -> bool:
     """Return whether ``module`` is known to take capsules. One of the user's own might take images."""
     owner = _lazy_owner(module)
     return owner is not None and type(module).forward is getattr(owner, "forward", None)
+
+
+def _handed_over(layer: nn.Module, votes: Any, backend: str) -> Votes:
+    """Return what a ``lazy_votes`` gave in place of factors."""
+    if not isinstance(votes, Votes):
+        raise TypeError(f"{type(layer).__name__}.lazy_votes must return a Votes, got {type(votes).__name__}")
+    without_plan(backend, "the vote layer hands over materialised votes")
+    votes.backend = backend
+    return votes
 
 
 def weights_for(routing: nn.Module, x: Tensor | Routed, weights: Tensor | None) -> Tensor | None:
@@ -122,6 +136,7 @@ class CapsuleLayer(Configured):
     """
 
     backend: Backend = "auto"
+    _modules: dict[str, Any]
 
     _options: ClassVar = {"fused": Option(check_flag), "backend": Option(check_choice, REQUESTS)}
 
@@ -147,8 +162,8 @@ class CapsuleLayer(Configured):
         self.routing: Any = routing
         self.fused = fused
         self.backend = backend
-        if hasattr(votes, "vote_shape") and isinstance(routing, Router) and self._obstacle() is None:
-            routing.check_fit(*cast(VoteLayer, votes).vote_shape)
+        if hasattr(votes, "vote_shape") and _obstacle(votes, routing) is None:
+            cast(Router, routing).check_fit(*cast(VoteLayer, votes).vote_shape)
         if device is not None or dtype is not None:
             self.to(device=device, dtype=dtype)
 
@@ -165,11 +180,13 @@ class CapsuleLayer(Configured):
         weights: Tensor | None = None,
         parent_mask: Tensor | None = None,
     ) -> Routed:
-        why = self._obstacle() if self.fused else "fused=False materialises the votes"
+        layer, routing = self._modules["votes"], self._modules["routing"]
+        why = _obstacle(layer, routing) if self.fused else "fused=False materialises the votes"
         if why is not None:
-            choose("routing", self.backend, (), formed=why)
-        votes, keywords = self._cast(children, mask, weights, parent_mask, None if why else self.backend)
-        return self.routing(votes, **keywords)
+            without_plan(self.backend, why)
+        backend = None if why else self.backend
+        votes, keywords = self._cast(layer, children, mask, weights, parent_mask, backend)
+        return routing(votes, **keywords) if why else routing.forward(votes, **keywords)
 
     def assignments(
         self,
@@ -181,14 +198,12 @@ class CapsuleLayer(Configured):
         grad: bool = False,
     ) -> Tensor:
         """Return each vote's final weight for each parent, ``(B, N, J)``; see `Router.assignments`."""
-        lazy = (
-            self.fused and self._obstacle() is None and type(self.routing).assignments is Router.assignments
-        )
+        lazy = self.fused and _obstacle(self.votes, self.routing) is None
+        lazy = lazy and type(self.routing).assignments is Router.assignments
         backend = "torch" if lazy else None  # no kernel keeps them
         with torch.set_grad_enabled(check_flag("grad", grad) and torch.is_grad_enabled()):
-            votes, keywords = self._cast(children, mask, weights, parent_mask, backend)
-            # A router written before `grad` existed does not take it.
-            return self.routing.assignments(votes, **keywords, **({"grad": True} if grad else {}))
+            votes, keywords = self._cast(self.votes, children, mask, weights, parent_mask, backend)
+            return self.routing.assignments(votes, **keywords, grad=grad)
 
     @torch.no_grad()
     def to_linear(self) -> nn.Linear:
@@ -209,32 +224,28 @@ class CapsuleLayer(Configured):
 
     def _factors(self) -> tuple[Tensor, FactoredVotes]:
         """Return the vote matrices, and their votes on an empty batch."""
-        if is_plain(self, CapsuleLayer) and self._obstacle() is None and is_plain(self.votes, VoteLayer):
+        plain = is_plain(self, CapsuleLayer) and is_plain(self.votes, VoteLayer)
+        if plain and _obstacle(self.votes, self.routing) is None:
             weight = self.votes.weight
             return weight, self.votes.lazy_votes(weight.new_empty(0, *weight.shape[2:]))
         if is_plain(self.votes, TypedVoteLayer):
             raise ValueError(f"{type(self.votes).__name__} takes any number of children")
         raise ValueError("a hook, an overridden method or a module of your own could compute anything")
 
-    def _obstacle(self) -> str | None:
-        """Return why the two modules must be called in turn, on materialised votes, if they must."""
-        if not _is_lazy(self.votes):
-            return "the vote layer has no lazy_votes, or has a hook or an overridden forward"
-        if not is_plain(self.routing, Router):
-            return "the router is no Router, or has a hook or an overridden forward"
-        return None
-
     def _cast(
         self,
-        x: Tensor | Routed,
+        layer: Any,
+        x: Any,
         mask: Tensor | None,
         weights: Tensor | None,
         parent_mask: Tensor | None,
         backend: str | None,
     ) -> tuple[Tensor | Votes, dict[str, Tensor]]:
         """Return the votes, stored unless a ``backend`` is given, and the router's keywords for them."""
-        children, keywords, weights = capsules_of(x), {}, weights_for(self.routing, x, weights)
-        grid = isinstance(children, Tensor) and children.dim() > 3 and _reads_children(self.votes)
+        children, keywords = x, {}
+        if isinstance(x, Routed):
+            children, weights = capsules_of(x), weights_for(self.routing, x, weights)
+        grid = isinstance(children, Tensor) and children.dim() > 3 and _reads_children(layer)
         if not grid and (mask is not None or weights is not None):
             check_floats("children", children, ("batch", "children", "dim"))
         # Absent children are zeroed before any product, or a NaN would reach the matrices' gradient.
@@ -244,9 +255,13 @@ class CapsuleLayer(Configured):
         if weights is not None:
             weights = _per_child("weights", weights, children)
             children = spare_weightless(children, weights.reshape(children.shape[:-1]))
-        if grid and not getattr(self.votes, "takes_grid", False):
+        if grid and not getattr(layer, "takes_grid", False):
             children = children.flatten(1, -2)
-        votes = self.votes(children) if backend is None else self._lazy(children, mask, backend)
+        votes = layer(children) if backend is None else layer.lazy_votes(children, mask)
+        if backend is not None:
+            votes = (
+                votes.using(backend) if isinstance(votes, Factors) else _handed_over(layer, votes, backend)
+            )
         if mask is not None and backend is None:
             keywords["mask"] = _per_vote("a mask needs", mask, votes.shape[1])
         if weights is not None:
@@ -254,15 +269,6 @@ class CapsuleLayer(Configured):
         if parent_mask is not None:
             keywords["parent_mask"] = parent_mask
         return votes, keywords
-
-    def _lazy(self, children: Tensor, mask: Tensor | None, backend: str) -> Votes:
-        votes = self.votes.lazy_votes(children, mask)
-        if not isinstance(votes, Votes):
-            name = f"{type(self.votes).__name__}.lazy_votes"
-            raise TypeError(f"{name} must return a Votes, got {type(votes).__name__}")
-        if isinstance(votes, StoredVotes):
-            choose("routing", backend, (), formed="the vote layer hands over materialised votes")
-        return votes.using(backend)
 
     def extra_repr(self) -> str:
         options = [] if self.fused else ["fused=False"]

@@ -64,15 +64,15 @@ class VoteLayer(Configured):
         bound = self.gain * math.sqrt(3 / (self.num_children * self.child_dim))
         nn.init.uniform_(self.weight, -bound, bound)
 
-    def _read(self, x: Tensor | Routed) -> Tensor:
-        """Return the children in ``x``, checked for shape."""
+    def _read(self, x: Tensor) -> Tensor:
+        """Return the children ``x``, checked for shape."""
         hint = (
             "; PrimaryCaps.num_children counts the children, given the size of the feature map that it takes"
         )
-        return check_floats("children", capsules_of(x), ("batch", self.num_children, self.child_dim), hint)
+        return check_floats("children", x, ("batch", self.num_children, self.child_dim), hint)
 
     def forward(self, children: Tensor | Routed) -> Tensor:
-        children = self._read(children)
+        children = self._read(capsules_of(children))
         return form_votes(children, checked_weight(self.weight, children), self.shared).contiguous()
 
     def lazy_votes(self, children: Tensor, mask: Tensor | None = None) -> Votes:

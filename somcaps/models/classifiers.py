@@ -22,11 +22,12 @@ ROUTERS: dict[str, Callable[..., nn.Module]] = {
     "em": somcaps.EMRouting,
     "self-attention": somcaps.SelfAttentionRouting,
     "vmf": somcaps.VMFRouting,
+    "inverted-dot": somcaps.InvertedDotRouting,
 }
 """The routers of ``somcaps train --routing``, each built as ``ROUTERS[name](num_parents, dim)``.
 
-The names are "som", "per-sample-som", "dynamic", "sum", "kmeans", "em", "self-attention" and "vmf".
-"per-sample-som" has ``capsule_norm="squash"``, and the others have their defaults.
+The names are "som", "per-sample-som", "dynamic", "sum", "kmeans", "em", "self-attention", "vmf" and
+"inverted-dot". "per-sample-som" has ``capsule_norm="squash"``, and the others have their defaults.
 """
 
 

@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -16,15 +17,13 @@ from somcaps._checks import check_choice
 from somcaps.ops import gpu, library, modes
 from somcaps.ops.gpu import trust
 
-if TYPE_CHECKING:
-    from somcaps.ops.rule import SoftRule
-
 Backend = Literal["auto", "triton", "cpp", "torch", "reference"]
 REQUESTS: tuple[Backend, ...] = get_args(Backend)
 VARIABLE = "SOMCAPS_BACKEND"
 
 Tensors = Sequence[Tensor | None]
 
+_BACKENDS = ("triton", "cpp", "torch")
 # The operations that each compiled back end has.
 _KERNELS = {
     "triton": ("iterate", "compete", "normalized_sum", "similarity", "weighted_sum", "distances"),
@@ -32,9 +31,9 @@ _KERNELS = {
 }
 _APART = "a rule that takes similarities and sums apart, as hard winners do, and not as soft steps"
 # These are one matrix product, or two small ones. They are left to PyTorch even by a back end that is forced.
-_PRODUCTS = ("sum", "sum_alone", "total_similarity", "map_similarity", "pooled_sum", "tied_products")
+_PRODUCTS = ("sum", "total_similarity", "map_similarity", "pooled_sum", "tied_products")
 # These do less work than materialising the votes would, at any size.
-_FOLDED = ("sum_alone", "total_similarity", "map_similarity", "pooled_sum", "compete", "tied_products")
+_FOLDED = (*_PRODUCTS, "compete")
 
 # Entries in an intermediate of the PyTorch path. A CPU wants it in its cache. On an accelerator a launch
 # costs more than a cache miss, and blocks are there only to bound the memory, at 256 MB.
@@ -52,6 +51,8 @@ NARROWEST_RATIO = 3
 # Up to this many multiplications for one type's tied votes at one parent, their two products are too small to
 # run well, and the C++ kernels are faster, on a copy of the matrices for each child.
 SMALL_TIED = 2048
+# Up to this many floats, the C++ kernels hold the votes and the couplings, where they would form them again.
+MOST_HELD = 2**20
 # The GPU kernels hold a whole capsule in registers, and a competition holds all its parents there.
 WIDEST_PARENT = 1024
 MOST_COMPETING = 128
@@ -96,142 +97,196 @@ def requested(backend: str) -> str:
     return check_choice(VARIABLE, asked, REQUESTS) if asked else "auto"
 
 
-def _obstacle(backend: str, tensors: Tensors, forced: bool) -> str | None:
-    """Return why a compiled back end cannot take these tensors, if it cannot. The first may be narrow."""
-    first: Tensor = tensors[0]  # type: ignore[assignment]
+def _obstacle(backend: str, forced: bool, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Return why a compiled back end cannot take tensors of this type and device, if it cannot."""
     if backend == "triton":
-        why = modes.constant(gpu.obstacle, first.device, forced)
+        why = modes.constant(gpu.obstacle, device, forced)
     elif library.current is None:
         why = library.missing
     else:
-        why = None if first.is_cpu else f"the tensors are on {first.device.type}, not the CPU"
-    if why is not None:
-        return why
-    if modes.exporting() and not forced:
+        why = None if device.type == "cpu" else f"the tensors are on {device.type}, not the CPU"
+    if why is None and not forced and modes.exporting():
         return "an exported program is to hold PyTorch's operators only"
-    device = first.device
-    for tensor in tensors[first.element_size() == 2 :]:
-        if tensor is not None and (tensor.dtype != torch.float32 or tensor.device != device):
-            return f"it takes float32 on one device, and got {tensor.dtype} on {tensor.device}"
-    return modes.needs_plain_code(tensors)
+    return why or (None if dtype == torch.float32 else f"it takes float32, and got {dtype}")
 
 
-def _lacking(backend: str, operation: str, tensors: Tensors, forced: bool) -> str | None:
-    """Return why a compiled back end cannot serve an operation on votes, if it cannot."""
-    if operation in _PRODUCTS:
-        return "it is a plain matrix product"
-    why = _obstacle(backend, tensors, forced)
-    if why is None and operation not in _KERNELS[backend]:
-        return f"it has no kernel for {operation if operation == 'distances' else _APART}"
-    return why
-
-
-def _unfit(backend: str, operation: str, children: Tensor, weight: Tensor, forced: bool) -> str | None:
-    """Return why a back end that can serve is not taken for these votes, if it is not."""
-    (batch, count, child_dim), (columns, dim) = children.shape, weight.shape[:2]
-    if backend != "torch" and 0 in (batch, count):
-        return "there are no votes"
-    if backend == "triton":
-        if child_dim > WIDEST_CHILD[backend] or dim > WIDEST_PARENT:
-            return f"it takes children up to size {WIDEST_CHILD[backend]}, and parents up to {WIDEST_PARENT}"
-        return modes.constant(trust.distrust, children.device)
-    if forced or operation in _FOLDED:
-        return None
-    if backend == "torch" and operation == "iterate" and _in_blocks(children, weight):
-        return None
-    # PyTorch's products hold a child for each vote, so they still pay where the votes are far wider.
-    if child_dim > WIDEST_CHILD[backend] and not (backend == "torch" and 2 * child_dim <= dim):
-        return f"children of size {child_dim} are cheaper to multiply once, into materialised votes"
-    if backend == "cpp" or modes.exporting():  # an exported program serves every batch size
-        return None
-    if batch < FEWEST_SAMPLES * child_dim:
-        return "the batch is so small that materialising its votes is cheaper"
-    if (
-        not children.is_cpu
-        and dim <= NARROWEST_RATIO * child_dim
-        and batch * count * columns * dim <= ACCELERATOR_BLOCK
-    ):
-        return "on an accelerator, materialised votes of this size move fewer bytes"
-    return None
-
-
-def _in_blocks(children: Tensor, weight: Tensor) -> bool:
-    """Return whether PyTorch is to run a whole rule on votes that it materialises a few samples at a time."""
-    if children.is_cpu or not may_cut((children, weight)) or weight.shape[2] != children.shape[1]:
-        return False
-    return weight.shape[1] <= NARROWEST_RATIO * children.shape[2] and children.numel() > 0
-
-
-def _note(operation: str, backend: str, passed: Mapping[str, str]) -> str:
-    if not torch.compiler.is_compiling() and (log := _log.get()) is not None:
-        log.append(Choice(operation, backend, passed))
-    return backend
-
-
-def choose(operation: str, request: str, tensors: Tensors, formed: str | None = None) -> str:
-    """Return the back end that takes an operation on votes.
+class Plan:
+    """Which back end takes each operation on votes of one signature. A choice is made once, and then kept.
 
     Args:
-        operation: Its name.
-        request: A layer's ``backend``.
-        tensors: Its tensors, starting with the children and the matrices.
-        formed: Why the votes must be materialised, if they must.
-
-    Raises:
-        RuntimeError: If a compiled back end is forced, and cannot serve.
+        request: The back end that was asked for.
+        children: Their shape, ``(B, I, Di)``.
+        weight: The shape of the matrices, ``(K, D, T, Di)``.
+        dtype: Their type.
+        device: Where they are.
+        odd: Why only PyTorch's own operators will do, if that is so.
+        eager: Whether these are plain tensors in eager code.
+        distrust: Why the GPU kernels are no longer used on the device, if they are not.
+        kernels: The C++ kernels that are loaded, so that others get another plan.
     """
-    request = requested(request)
-    passed: dict[str, str] = {}
-    for backend in ("triton", "cpp", "torch"):
-        forced, compiled = request == backend, backend != "torch"
-        if not (forced or request == "auto" or (not compiled and request in _KERNELS)):
-            why: str | None = f"{request!r} was asked for"
-        else:
-            why = formed or (_lacking(backend, operation, tensors, forced) if compiled else None)
-        empty = len(tensors) > 0 and 0 in tensors[0].shape  # type: ignore[union-attr]
-        if why and forced and compiled and operation not in (*_PRODUCTS, "distances") and not empty:
-            raise RuntimeError(
-                f"the back end {backend!r} was asked for, by backend= or {VARIABLE}, and cannot serve "
-                f"this layer: {why}. With 'auto', the best that can is taken."
-            )
-        why = why or _unfit(backend, operation, tensors[0], tensors[1], request != "auto")  # type: ignore[arg-type]
-        if why is None:
-            return _note(operation, backend, passed)
-        passed[backend] = why
-    return _note(operation, "reference", passed)
+
+    def __init__(
+        self,
+        request: str,
+        children: torch.Size,
+        weight: torch.Size,
+        dtype: torch.dtype,
+        device: torch.device,
+        odd: str | None,
+        eager: bool,
+        distrust: str | None,
+        kernels: object,
+    ) -> None:
+        self.request, self.children, self.weight, self.eager = request, children, weight, eager
+        self.dtype, self.device, self.odd, self.distrust = dtype, device, odd, distrust
+        self._choices: dict[tuple[str, str | None], Choice] = {}
+        #: Whether PyTorch runs a whole rule, on votes that it materialises a few samples at a time.
+        self.in_blocks = eager and _in_blocks(children, weight, device)
+
+    def choose(self, operation: str, formed: str | None = None, others: Tensors = ()) -> str:
+        """Return the back end that takes an operation.
+
+        Args:
+            operation: Its name.
+            formed: Why the votes must be materialised, if they must.
+            others: Its tensors beside the children and the matrices.
+
+        Raises:
+            RuntimeError: If a compiled back end is forced, and cannot serve.
+        """
+        if not self.eager:
+            return note(self._decide(operation, formed))
+        for tensor in others:
+            if tensor is not None and type(tensor) not in modes.PLAIN:
+                formed = f"a tensor is a {type(tensor).__name__}"
+        choice = self._choices.get((operation, formed))
+        if choice is None:
+            choice = self._choices[operation, formed] = self._decide(operation, formed)
+        if (log := _log.get()) is not None:
+            log.append(choice)
+        return choice.backend
+
+    def _decide(self, operation: str, formed: str | None) -> Choice:
+        passed: dict[str, str] = {}
+        for backend in _BACKENDS:
+            forced, compiled = self.request == backend, backend != "torch"
+            if not (forced or self.request == "auto" or (not compiled and self.request in _KERNELS)):
+                why: str | None = f"{self.request!r} was asked for"
+            else:
+                why = formed or (self._lacking(backend, operation) if compiled else None)
+            if why and forced and operation not in (*_PRODUCTS, "distances") and 0 not in self.children:
+                _refuse(backend, why)
+            why = why or self._unfit(backend, operation)
+            if why is None:
+                return Choice(operation, backend, passed)
+            passed[backend] = why
+        return Choice(operation, "reference", passed)
+
+    def _lacking(self, backend: str, operation: str) -> str | None:
+        """Return why a compiled back end cannot serve an operation, if it cannot."""
+        if operation in _PRODUCTS:
+            return "it is a plain matrix product"
+        why = _obstacle(backend, self.request == backend, self.dtype, self.device) or self.odd
+        if why is None and operation not in _KERNELS[backend]:
+            return f"it has no kernel for {operation if operation == 'distances' else _APART}"
+        return why
+
+    def _unfit(self, backend: str, operation: str) -> str | None:
+        """Return why a back end that can serve is not taken for these votes, if it is not."""
+        (batch, count, child_dim), (columns, dim, _, _) = self.children, self.weight
+        if backend != "torch" and 0 in (batch, count):
+            return "there are no votes"
+        if backend == "triton":
+            if child_dim > WIDEST_CHILD[backend] or dim > WIDEST_PARENT:
+                return (
+                    f"it takes children up to size {WIDEST_CHILD[backend]}, and parents up to {WIDEST_PARENT}"
+                )
+            return self.distrust
+        if self.request != "auto" or operation in _FOLDED:
+            return None
+        if backend == "torch" and operation == "iterate" and self.in_blocks:
+            return None
+        # PyTorch's products hold a child for each vote, so they still pay where the votes are far wider.
+        if child_dim > WIDEST_CHILD[backend] and not (backend == "torch" and 2 * child_dim <= dim):
+            return f"children of size {child_dim} are cheaper to multiply once, into materialised votes"
+        if backend == "cpp" or modes.exporting():  # an exported program serves every batch size
+            return None
+        if batch < FEWEST_SAMPLES * child_dim:
+            return "the batch is so small that materialising its votes is cheaper"
+        narrow = self.device.type != "cpu" and dim <= NARROWEST_RATIO * child_dim
+        if narrow and batch * count * columns * dim <= ACCELERATOR_BLOCK:
+            return "on an accelerator, materialised votes of this size move fewer bytes"
+        return None
+
+    def for_tied(self) -> str:
+        """Return the back end for tied votes. "cpp" takes them with a copy of the matrices for each child."""
+        request, (columns, dim, types, child_dim) = self.request, self.weight
+        if request == "auto" and columns > 1 and self._lacking("cpp", "iterate") is None:
+            request = "cpp" if 0 < self.children[1] // types * child_dim * dim <= SMALL_TIED else request
+        if request == "cpp" or (request == "triton" and columns > 1):
+            return request
+        return self.choose(
+            "tied_products", "shared votes are no larger than their products" if columns == 1 else None
+        )
 
 
-def takes_whole(backend: str, rule: "SoftRule", vote_norm: str | None, tensors: Tensors) -> bool:
-    """Return whether the back end that was chosen for "iterate" takes this rule as one operation."""
-    children, weight, start, weights, bias = tensors
-    if backend in ("cpp", "reference") or children is None or weight is None:
-        return backend == "cpp"
-    plain = (
-        rule.metric == "dot" and not rule.cosine and vote_norm is None and weights is None and bias is None
-    )
-    if not plain or (start is not None and start.requires_grad and torch.is_grad_enabled()):
-        return False
-    return backend == "triton" or _in_blocks(children, weight)
+# Plans hold no tensors and belong to no module, so none is pickled, copied or left stale.
+kept_plans = lru_cache(512)(Plan)
 
 
-def takes_contest(backend: str, num_parents: int, vote_norm: str | None, euclidean: bool) -> bool:
-    """Return whether the back end that was chosen for "compete" takes this competition as one operation."""
-    plain = vote_norm is None and not euclidean and num_parents <= MOST_COMPETING
-    return backend == "cpp" or (backend == "triton" and plain)
+def plan(request: str, children: Tensor, weight: Tensor) -> Plan:
+    """Return the plan for the votes of these children and matrices, given a layer's ``backend``."""
+    request, compiling, device = requested(request), torch.compiler.is_compiling(), weight.device
+    odd = modes.needs_plain_code((children, weight), compiling)
+    eager = odd is None and not compiling  # a tracer's sizes cannot be looked up
+    distrust = modes.constant(trust.distrust, device) if request == "triton" else None
+    signature = request, children.shape, weight.shape, weight.dtype, device, odd, eager, distrust
+    return kept_plans(*signature, library.current) if eager else Plan(*signature, None)
+
+
+def _in_blocks(children: torch.Size, weight: torch.Size, device: torch.device) -> bool:
+    untied = device.type != "cpu" and weight[2] == children[1]
+    return untied and weight[1] <= NARROWEST_RATIO * children[2] and 0 not in children
+
+
+def _refuse(backend: str, why: str) -> None:
+    if backend in _KERNELS:
+        raise RuntimeError(
+            f"the back end {backend!r} was asked for, by backend= or {VARIABLE}, and cannot serve "
+            f"this layer: {why}. With 'auto', the best that can is taken."
+        )
+
+
+def note(choice: Choice) -> str:
+    """Add a choice to those that are being recorded, and return its back end."""
+    if not torch.compiler.is_compiling() and (log := _log.get()) is not None:
+        log.append(choice)
+    return choice.backend
+
+
+def without_plan(request: str, why: str) -> None:
+    """Note that a layer routes materialised votes, or refuse that if a compiled back end is forced."""
+    _refuse(requested(request), why)
+    note(Choice("routing", "reference", dict.fromkeys(_BACKENDS, why)))
 
 
 def _takes_small(request: str, tensors: Tensors) -> bool:
     """Return whether Triton takes a small operation, which has no votes to materialise."""
-    if request != "triton" or _obstacle("triton", tensors, True) is not None:
+    last: Any = tensors[-1]
+    if (
+        request != "triton"
+        or _obstacle("triton", True, last.dtype, last.device)
+        or modes.needs_plain_code(tensors)
+    ):
         return False
-    return modes.constant(trust.distrust, tensors[0].device) is None  # type: ignore[union-attr]
+    return modes.constant(trust.distrust, last.device) is None
 
 
 def fuses(request: str, parents: Tensor, start: Tensor) -> bool:
     """Return whether one GPU kernel takes a shared map's update. A compiler fuses the plain code itself."""
     if modes.watched() or parents.numel() > LARGEST_MAP or not parents.is_contiguous():
         return False
-    return _takes_small(requested(request), (start, parents))
+    return start.dtype == parents.dtype and _takes_small(requested(request), (start, parents))
 
 
 def for_nearest(request: str, points: Tensor, ranks: int, plain: bool) -> str:
@@ -242,17 +297,6 @@ def for_nearest(request: str, points: Tensor, ranks: int, plain: bool) -> str:
     if request in ("auto", "cpp") and points.is_cpu and library.current is not None:
         return "cpp"
     return request if request == "reference" else "torch"
-
-
-def for_tied(request: str, children: Tensor, weight: Tensor) -> str:
-    """Return the back end for tied votes. "cpp" takes them with a copy of the matrices for each child."""
-    request, (columns, dim, types, child_dim) = requested(request), weight.shape
-    if request == "auto" and columns > 1 and _obstacle("cpp", (children, weight), False) is None:
-        request = "cpp" if 0 < children.shape[1] // types * child_dim * dim <= SMALL_TIED else request
-    if request == "cpp" or (request == "triton" and columns > 1):
-        return request
-    formed = "shared votes are no larger than their products" if columns == 1 else None
-    return choose("tied_products", request, (children, weight), formed)
 
 
 def ties_moments(children: Tensor, weight: Tensor) -> bool:
@@ -272,11 +316,13 @@ def for_resize(x: Tensor, norm: str) -> str | None:
     request = "reference" if torch.compiler.is_compiling() else requested("auto")
     if request == "reference" or x.dim() == 0 or x.numel() == 0:
         return None
-    if request in ("auto", "cpp") and x.is_cpu and _obstacle("cpp", (x,), False) is None:
+    if modes.needs_plain_code((x,), False):
+        return None
+    if request in ("auto", "cpp") and x.is_cpu and x.dtype == torch.float32 and library.current is not None:
         return "cpp"
     if x.shape[-1] <= WIDEST_PARENT and _takes_small(request, (x,)):
         return "triton"
-    return None if x.is_cpu or modes.needs_plain_code((x,)) else "torch"
+    return None if x.is_cpu else "torch"
 
 
 def may_cut(tensors: Tensors) -> bool:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from torch import Tensor
 from somcaps.ops import toolchain
 
 FOLDER = Path(__file__).parent
-_CPU = torch.device("cpu")
-KERNELS = ("rule_forward", "rule_backward", "compete", "nearest", "norm_forward", "norm_backward")
+KERNELS = ("rule_forward", "rule_backward", "compete", "map_step", "nearest", "norm_forward", "norm_backward")
 
 _NUMBERS = """batch children child_dim columns parents dim norm euclidean
     steps move_norm capsule_norm accumulate summed cosine detach own_parents
-    shared winners ranks use_similarity gaps wide threads"""
+    shared winners ranks use_similarity radical use_win_ratio skipped gaps wide threads"""
 _POINTERS = """fork workspace x w c bias weights thetas grad_out grad_mass
-    out mass trail sums grad_x grad_w grad_c grad_weights"""
+    out mass trail held grad_x grad_w grad_c grad_weights map win_counts updates"""
+_COUNTERS = ("win_counts", "updates")
 
 #: An array of a call, or None, and the shape that the kernel will take it to have.
 Array = tuple[Tensor | None, tuple[int, ...]]
@@ -31,7 +32,7 @@ class Call(ctypes.Structure):
 
     _fields_ = (
         *[(name, ctypes.c_int64) for name in _NUMBERS.split()],
-        *[(name, ctypes.c_double) for name in ("rate", "sharpness")],
+        *[(name, ctypes.c_double) for name in ("rate", "sharpness", "reach")],
         *[(name, ctypes.c_void_p) for name in _POINTERS.split()],
     )
 
@@ -65,20 +66,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_openmp)
 
 
-def empty(shape: int | tuple[int, ...]) -> Tensor:
-    """Return an array for a kernel to write, whatever torch's default type and device are."""
-    return torch.empty(shape, dtype=torch.float32, device=_CPU)
-
-
-def address(name: str, tensor: Tensor, shape: tuple[int, ...]) -> int:
-    """Return where ``tensor`` starts, if a kernel may take it for a float32 array of this shape."""
-    dense = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
-    if not (dense and tensor.dtype == torch.float32 and tensor.shape == shape and 0 not in shape):
-        raise ValueError(
-            f"{name} must be a contiguous float32 CPU tensor of shape {shape} that is not empty, got "
-            f"{tensor.dtype} of shape {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
-        )
-    return tensor.data_ptr()
+#: Makes an array for a kernel to write, whatever torch's default type and device are.
+empty = partial(torch.empty, dtype=torch.float32, device=torch.device("cpu"))
 
 
 class Library:
@@ -98,17 +87,27 @@ class Library:
         for kernel in self._kernels.values():
             kernel.argtypes, kernel.restype = [ctypes.POINTER(Call)], ctypes.c_int64
 
-    def run(self, kernel: str, arrays: dict[str, Array], **numbers: float) -> None:
-        """Check the arrays, and run a kernel on them with torch's number of threads."""
-        call = Call(threads=torch.get_num_threads(), fork=_fork, **numbers)
+    def run(self, kernel: str, arrays: dict[str, Array], **numbers: float) -> Call:
+        """Check the arrays, and run a kernel with torch's number of threads. A strided array is copied."""
+        call, copies = Call(threads=torch.get_num_threads(), fork=_fork, **numbers), []
         for name, (tensor, shape) in arrays.items():
-            if tensor is not None:
-                setattr(call, name, address(name, tensor, shape))
+            if tensor is None:
+                continue
+            dtype = torch.int64 if name in _COUNTERS else torch.float32
+            if not (tensor.is_cpu and tensor.dtype == dtype and tensor.shape == shape and 0 not in shape):
+                raise ValueError(
+                    f"{name} must be a CPU tensor of {dtype} and shape {tuple(shape)} that is not empty, got "
+                    f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+                )
+            if tensor.is_neg() or not tensor.is_contiguous():
+                copies.append(tensor := tensor.resolve_neg().contiguous())
+            setattr(call, name, tensor.data_ptr())
         if needed := self._kernels[kernel](call):
             # From torch's allocator, so that it shows in a profile, and a lack of memory is an exception.
             workspace = empty(needed)
             call.workspace = workspace.data_ptr()
             self._kernels[kernel](call)
+        return call
 
 
 def instruction_sets() -> list[str]:

@@ -9,23 +9,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 T = TypeVar("T")
-
-
-class _Probe(torch.autograd.Function):
-    """Lacking ``setup_context``, this raises under `torch.func`'s transforms, which have no public flag."""
-
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        return None
-
-
-def transforming() -> bool:
-    """Return whether this runs inside ``vmap``, ``grad`` or another transform of `torch.func`."""
-    try:
-        _Probe.apply()
-    except RuntimeError:
-        return True
-    return False
+#: The kinds of tensor whose memory a kernel may read.
+PLAIN = (Tensor, nn.Parameter)
 
 
 def watched() -> bool:
@@ -48,23 +33,21 @@ def constant(function: Callable[..., T], *arguments: Any) -> T:
     return _compiling.constant(function, *arguments)
 
 
-def needs_plain_code(tensors: Iterable[Tensor | None]) -> str | None:
+def needs_plain_code(tensors: Iterable[Tensor | None], compiling: bool | None = None) -> str | None:
     """Return why only PyTorch's own operators will do for these tensors, if that is so."""
-    if constant(transforming):
+    # torch has no public flag for the first and the last of these modes.
+    if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() if compiling is None else compiling:
         return None
     if torch.jit.is_tracing():
         return "torch.jit is tracing"
     for tensor in tensors:
-        if tensor is not None:
-            if type(tensor) not in (Tensor, nn.Parameter):
-                return f"a tensor is a {type(tensor).__name__}"
-            if forward_ad.unpack_dual(tensor).tangent is not None:
-                return "a tensor carries a forward-mode tangent"
-    return None
+        if tensor is not None and type(tensor) not in PLAIN:
+            return f"a tensor is a {type(tensor).__name__}"
+    return "forward-mode differentiation is active" if forward_ad._current_level >= 0 else None
 
 
 def free_to_read(x: Tensor) -> bool:
     """Return whether Python can branch on ``x`` with no wait for a device and no harm to a tracer."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not needs_plain_code((x,))
+    return x.is_cpu and not torch.compiler.is_compiling() and not needs_plain_code((x,), False)

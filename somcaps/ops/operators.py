@@ -63,11 +63,12 @@ def product(name: str, backend: str, children: Tensor, weight: Tensor, third: Te
     return PRODUCTS[name](backend, children, weight, third)
 
 
-def plain_sum(children: Tensor, weight: Tensor) -> Tensor:
-    """Return each sample's sum of its votes, ``(B, J, D)``, which is one matrix product."""
+def plain_sum(children: Tensor, weight: Tensor, weights: Tensor | None) -> Tensor:
+    """Return each sample's sum of its votes times ``weights`` ``(B, I, 1)``, as one matrix product."""
+    children = children if weights is None else children * weights
     if weight.shape[2] != children.shape[1]:
         children = tied.by_type(children, weight).sum(2)
-    return (children.flatten(1) @ weight.flatten(2).flatten(0, 1).t()).unflatten(1, weight.shape[:2])
+    return torch.unflatten(children.flatten(1) @ weight.flatten(2).flatten(0, 1).t(), 1, weight.shape[:2])
 
 
 def tied_product(name: str, backend: str, children: Tensor, weight: Tensor, third: Any) -> Tensor:
@@ -80,12 +81,7 @@ def tied_product(name: str, backend: str, children: Tensor, weight: Tensor, thir
     return tied.by_child(found.unflatten(0, (children.shape[0], weight.shape[2])))
 
 
-def iterate(
-    backend: str, tensors: tuple[Tensor | None, ...], vote_norm: str | None, rule: SoftRule
-) -> tuple[Tensor, Tensor]:
-    """Return `reference.iterate` of the children, the matrices, the start, the weights and the bias."""
-    if not torch.compiler.is_compiling():
-        return ITERATE(backend, *tensors, None, vote_norm, rule)
-    numbers = as_tensor([rule.rate, rule.sharpness], tensors[1])  # type: ignore[arg-type]
+def scheduled(rule: SoftRule, like: Tensor) -> tuple[Tensor, SoftRule]:
+    """Return a rule's real numbers as a tensor, which a compiled graph can vary, and the rest of it."""
     steps, norm, _, _, *rest = rule  # torch 2.7 cannot trace a slice of a named tuple
-    return ITERATE(backend, *tensors, numbers, vote_norm, SoftRule(steps, norm, 1.0, 1.0, *rest))  # type: ignore[arg-type]
+    return as_tensor([rule.rate, rule.sharpness], like), SoftRule(steps, norm, 1.0, 1.0, *rest)  # type: ignore[arg-type]

@@ -33,6 +33,6 @@ def read_map(parents: Tensor, updates: Tensor, updating: bool) -> Tensor:
         updates: How often it has moved. A map that never has is safe to read twice.
         updating: Whether this call will move it.
     """
-    if exporting():
-        return parents.clone()
-    return (_read_op if torch.compiler.is_compiling() else _read)(parents, updates, updating)
+    if not torch.compiler.is_compiling():
+        return _read(parents, updates, updating)
+    return parents.clone() if exporting() else _read_op(parents, updates, updating)

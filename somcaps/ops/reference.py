@@ -4,16 +4,12 @@ Child i takes the matrices ``i % T``. These functions materialise the votes. Eve
 against them, and they supply its higher derivatives.
 """
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from somcaps.ops import norms
+from somcaps.ops.rule import SoftRule
 from somcaps.ops.winners import neighbourhood, rank_masks, shares
-
-if TYPE_CHECKING:
-    from somcaps.ops.rule import SoftRule
 
 
 def form_votes(children: Tensor, weight: Tensor, shared: bool = False) -> Tensor:
@@ -49,7 +45,7 @@ def iterate(
     bias: Tensor | None,
     numbers: Tensor | None,
     vote_norm: str | None,
-    rule: "SoftRule",
+    rule: SoftRule,
 ) -> tuple[Tensor, Tensor]:
     """Run a whole `SoftRule`. By distance it takes one step, which has a ``start``.
 

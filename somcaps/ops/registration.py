@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from somcaps._precision import no_autocast, widen
+from somcaps.ops import modes
 from somcaps.ops.gpu.trust import trusted
-from somcaps.ops.modes import watched
 
 _LIBRARY = torch.library.Library("somcaps", "FRAGMENT")
 
@@ -67,18 +67,23 @@ class Operator:
         form = self.forms[backend]
         if form.axes and not trusted((form.forward, form.backward, self.reference), form.axes, arguments):
             return self.reference(*_widened(arguments))
+        tensors, learning = arguments[: self.num_tensors], False
+        for x in tensors:
+            learning = learning or (x is not None and x.requires_grad)
         if torch.compiler.is_compiling():
             found = _several(self.forward(backend, *self._flat(arguments)))
-        elif self.differentiable and torch.is_grad_enabled() and _any_grad(arguments[: self.num_tensors]):
-            found = _Eager.apply(self, backend, *arguments)  # quicker than the library's own function
+        elif learning and self.differentiable and torch.is_grad_enabled():
+            found = _Eager.apply((self, backend, arguments), *tensors)  # quicker than the library's function
         else:
             found = self.run(backend, arguments)
         return found[0] if self.outputs == 1 else found[: self.outputs]
 
     def run(self, backend: str, arguments: Sequence[Any]) -> Sequence[Tensor]:
         """Run a forward form. The way through torch's dispatcher costs more than a small kernel."""
-        if backend != "torch" and watched():
+        if backend != "torch" and modes.is_in_torch_dispatch_mode():
             return _several(self.forward(backend, *self._flat(arguments)))
+        if backend == "cpp":
+            return self.forms[backend].forward(*arguments)
         with no_autocast(arguments[0].device):
             return self.forms[backend].forward(*arguments)
 
@@ -93,9 +98,10 @@ class Operator:
         arguments, kept = (*saved[: self.num_tensors], *ctx.options), list(saved[self.num_tensors :])
         if not present:
             return [None] * len(needs)
-        if torch.is_grad_enabled() or not (watched() or all(map(_has_memory, present))):
+        watched = modes.watched()
+        if torch.is_grad_enabled() or not (watched or all(map(_has_memory, present))):
             return _spread(self._by_reference(arguments, grads, needs), needs)
-        if torch.compiler.is_compiling() or (ctx.backend != "torch" and watched()):
+        if watched and (ctx.backend != "torch" or torch.compiler.is_compiling()):
             return _spread(
                 self.backward(ctx.backend, list(grads), needs, kept, *self._flat(arguments)), needs
             )
@@ -171,10 +177,6 @@ def _widened(arguments: Sequence[Any]) -> Sequence[Any]:
     return widen(arguments[0]), *arguments[1:]  # the GPU kernels take children in half precision
 
 
-def _any_grad(tensors: Sequence[Tensor | None]) -> bool:
-    return any(x is not None and x.requires_grad for x in tensors)
-
-
 def _like_needed(backend: str, grads: Any, needs: Sequence[bool], kept: Any, *flat: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, needed in zip(flat, needs, strict=False) if needed]
 
@@ -195,7 +197,8 @@ def _has_memory(tensor: Tensor) -> bool:
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operator: Operator, backend: str, *arguments: Any) -> Any:
+    def forward(ctx: Any, call: tuple[Operator, str, Sequence[Any]], *tensors: Tensor | None) -> Any:
+        operator, backend, arguments = call
         ctx.operator, found = operator, operator.run(backend, arguments)
         ctx.set_materialize_grads(False)
         operator.keep(ctx, backend, arguments, found)
@@ -203,5 +206,4 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = list(ctx.needs_input_grad[2 : 2 + ctx.operator.num_tensors])
-        return None, None, *ctx.operator.gradients(ctx, grads, needs), *[None] * len(ctx.options)
+        return None, *ctx.operator.gradients(ctx, grads, list(ctx.needs_input_grad[1:]))

@@ -1,12 +1,11 @@
-"""A routing rule that repeats the soft step, described so that one kernel can take it whole."""
+"""Routing rules, described so that one kernel can take them whole."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from somcaps._checks import check_choice, check_int
-from somcaps.ops.norms import NORMS, Norm
-from somcaps.ops.resizing import resize
+from somcaps.ops.norms import NORMS, Norm, normalize
 from somcaps.ops.winners import METRICS, Metric, scaled
 
 
@@ -57,8 +56,13 @@ class SoftRule(NamedTuple):
         if mass is not None:
             total = scaled(mass, self.rate).unsqueeze(-1)
             moved = moved / (total + (total == 0) if start is None else total + 1)
-        moved = normed(moved, self.norm)
+        moved = moved if self.norm is None else normalize(moved, self.norm)
         return parents + moved if self.accumulate and parents is not None else moved
+
+    def may_vanish(self, start: Tensor | None) -> bool:
+        """Return whether a parent is the direction of a sum in which every coupling could underflow."""
+        plain = start is None and self.metric == "dot" and not self.cosine
+        return plain and self.norm == "unit" and self.steps > 2
 
 
 def check_rule(rule: SoftRule) -> None:
@@ -71,6 +75,21 @@ def check_rule(rule: SoftRule) -> None:
     check_choice("metric", rule.metric, METRICS)
 
 
-def normed(x: Tensor, norm: str | None) -> Tensor:
-    """Return the vectors of ``x`` under this norm, if there is one."""
-    return x if norm is None else resize(x, norm)
+class Update(NamedTuple):
+    """The options by which a map moves; `SOMRouting` describes them."""
+
+    lr: float
+    iterations: int
+    radical: bool
+    use_similarity: bool
+    use_win_ratio: bool
+    parent_norm: Norm | None
+
+
+class State(NamedTuple):
+    """The buffers of a shared map."""
+
+    parents: Tensor
+    win_counts: Tensor
+    skipped_updates: Tensor
+    updates: Tensor

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,31 +11,11 @@ from torch import Tensor
 from somcaps.ops.gpu import forms as gpu
 from somcaps.ops.gpu.trust import trusted
 from somcaps.ops.modes import free_to_read
-from somcaps.ops.norms import Norm
-from somcaps.ops.rule import normed
+from somcaps.ops.resizing import normed
+from somcaps.ops.rule import State, Update
 
 #: How many times the size of a typical vote, or of 1 if that is more, an entry of the map may become.
 REACH = 1000.0
-
-
-class Update(NamedTuple):
-    """The options by which a map moves; `SOMRouting` describes them."""
-
-    lr: float
-    iterations: int
-    radical: bool
-    use_similarity: bool
-    use_win_ratio: bool
-    parent_norm: Norm | None
-
-
-class State(NamedTuple):
-    """The buffers of a shared map."""
-
-    parents: Tensor
-    win_counts: Tensor
-    skipped_updates: Tensor
-    updates: Tensor
 
 
 def divisor(total: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Contest(NamedTuple):
 
 def by_distance(metric: str) -> bool:
     """Return whether a metric, which must exist, is the Euclidean one."""
-    return check_choice("metric", metric, METRICS) == "euclidean"
+    return metric != "dot" and check_choice("metric", metric, METRICS) == "euclidean"
 
 
 def _batch_last(x: Tensor) -> Tensor:

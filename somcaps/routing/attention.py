@@ -10,11 +10,17 @@ from somcaps._checks import check_int
 from somcaps._options import Option, optional
 from somcaps.functional import length, normalize
 from somcaps.routed import Routed
-from somcaps.routing.soft import SoftRouter
+from somcaps.routing.base import Router
 from somcaps.votes import SoftRule, Votes
 
 
-class SelfAttentionRouting(SoftRouter):
+def attention_routing(votes: Votes, prior: Tensor | None) -> Tensor:
+    """Return the couplings of Mazzia et al., with their prior."""
+    c = votes.softmax(votes.similarity(votes.sum() / math.sqrt(votes.shape[3])))
+    return c if prior is None else c + prior
+
+
+class SelfAttentionRouting(Router):
     """The self-attention routing of Efficient-CapsNet (Mazzia, Salvetti and Chiaberge 2021).
 
     With ``c = softmax over parents of (sum over m of V[n, j] . V[m, j]) / sqrt(D)`` and
@@ -72,22 +78,21 @@ class SelfAttentionRouting(SoftRouter):
     def stack_gain(self) -> float:
         return 1.5 * self.num_parents  # its curve, unlike squash, does not square a short length
 
-    def _rule(self, votes: Votes) -> SoftRule:
+    def _prior(self, votes: Votes) -> Tensor | None:
         if self.num_votes is not None and votes.shape[1] != self.num_votes:
             raise ValueError(f"votes must number num_votes={self.num_votes} a sample, got {votes.shape[1]}")
-        # The first step sums the votes, and the second compares each vote with that sum.
-        return SoftRule(2, summed=True, sharpness=1 / math.sqrt(self.dim))
+        return None if self.prior is None else self.prior.to(votes.dtype)
 
     def assign(self, votes: Votes) -> Tensor:
-        couplings, prior = super().assign(votes), self.prior
-        return couplings if prior is None else couplings + prior.to(votes.dtype)
+        return attention_routing(votes, self._prior(votes))
 
     def route(self, votes: Votes) -> Routed:
-        if self._assigns_as(SelfAttentionRouting):
-            total, prior = votes.iterate(self._rule(votes)).capsules, self.prior
-            total = total if prior is None else total + votes.common_sum(prior.to(votes.dtype))
+        # To a kernel, a first step sums the votes, and a second compares each vote with that sum.
+        prior, routed = self._prior(votes), votes.fused(SoftRule(2, summed=True, sharpness=self.dim**-0.5))
+        if routed is None:
+            total = votes.weighted_sum(attention_routing(votes, prior))
         else:
-            total = votes.weighted_sum(self.assign(votes))
+            total = routed.capsules if prior is None else routed.capsules + votes.weighted_sum(prior)
         # 1 - exp(-n), in a form that keeps small values in ONNX too, which has no expm1. For large n the
         # plain form keeps the small gradient.
         size = length(total)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from somcaps._checks import check_flag, check_floats, check_int, check_mask, check_number, check_shape
 from somcaps._options import Configured, Option, optional
-from somcaps._precision import as_type, autocasting, no_autocast
-from somcaps.routed import Routed
+from somcaps._precision import autocasting, no_autocast
+from somcaps.routed import MapRouted, Routed
 from somcaps.routing.weighting import spare_weightless, weigh
 from somcaps.votes import FactoredVotes, StoredVotes, Votes
-from somcaps.votes.base import zero_absent
+from somcaps.votes.base import counted, zero_absent
 
 
 class Router(Configured):
@@ -120,7 +120,7 @@ class Router(Configured):
         votes = self._weighed(votes, mask, weights, parent_mask)
         grad = check_flag("grad", grad) and torch.is_grad_enabled()
         with torch.set_grad_enabled(grad), no_autocast(votes.device):
-            return votes.counted(self.assign(votes)).contiguous()
+            return counted(votes, self.assign(votes)).contiguous()
 
     def forward(
         self,
@@ -131,38 +131,42 @@ class Router(Configured):
         parent_mask: Tensor | None = None,
     ) -> Routed:
         votes = self._weighed(votes, mask, weights, parent_mask)
-        dtype = votes.dtype if autocasting(votes.device) else votes.source_dtype
-        with no_autocast(votes.device):
-            if self.votes_hook is not None:
-                self.votes_hook(votes)
+        mixed = autocasting(votes.device)
+        if mixed or self.votes_hook is not None:
+            with no_autocast(votes.device):
+                if self.votes_hook is not None:
+                    self.votes_hook(votes)
+                routed = self.route(votes)
+        else:
             routed = self.route(votes)
         name, batch = f"{type(self).__name__}.route", votes.shape[0]
         if not isinstance(routed, Routed):
             raise TypeError(f"{name} must return Routed(scores, capsules), got {type(routed).__name__}")
         check_floats(f"the scores of {name}", routed.scores, (batch, self.num_parents))
-        routed = self._finish(routed, dtype)
-        if votes.parent_mask is None:
-            return routed
-        return type(routed)(*[zero_absent(x, votes.parent_mask) for x in routed])
-
-    def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
-        """Give the outputs their type, and a layout on which ``.view`` works."""
-        return Routed(
-            as_type(routed.scores, dtype).contiguous(), as_type(routed.capsules, dtype).contiguous()
-        )
+        dtype, kind = votes.dtype if mixed else votes.source_dtype, type(routed)
+        scores, capsules = routed.scores.to(dtype).contiguous(), routed.capsules.to(dtype)
+        capsules = capsules.expand(batch, -1, -1) if kind is MapRouted else capsules.contiguous()
+        if votes.parent_mask is not None:
+            scores, capsules = (
+                zero_absent(scores, votes.parent_mask),
+                zero_absent(capsules, votes.parent_mask),
+            )
+        return kind(scores, capsules)
 
     def _weighed(
         self, votes: Tensor | Votes, mask: Tensor | None, weights: Tensor | None, parent_mask: Tensor | None
     ) -> Votes:
         """Return a call's arguments, checked, as one `Votes`."""
-        if (
-            weights is not None
-            and isinstance(votes, Tensor)
-            and votes.dim() == 4
-            and votes.is_floating_point()
-        ):
-            votes = spare_weightless(votes, check_shape("weights", weights, votes.shape[:2]))
-        votes = self._read(votes, mask)
+        if not isinstance(votes, Votes):
+            check_floats("votes", votes, ("batch", "votes", "parents or 1", "dim"))
+            if weights is not None:
+                votes = spare_weightless(votes, check_shape("weights", weights, votes.shape[:2]))
+            if mask is not None:
+                check_mask(mask, votes.shape[:2])
+            votes = StoredVotes(zero_absent(votes, mask), mask)
+        elif mask is not None:
+            raise ValueError("mask must be None beside a Votes, which has its own, got a mask")
+        self.check_fit(votes.shape[2], votes.shape[3])
         if weights is not None or parent_mask is not None or self.total_weight is not None:
             votes = weigh(votes, weights, parent_mask, self.num_parents, self.total_weight)
         if votes.weights is not None and not self.takes_weights:
@@ -176,18 +180,6 @@ class Router(Configured):
             f"{type(self).__name__} got {given}, which its rule may not support. If it does, set "
             f"takes_{name} = True in its class; docs/custom-routers.md says what that takes"
         )
-
-    def _read(self, votes: Tensor | Votes, mask: Tensor | None) -> Votes:
-        if isinstance(votes, Votes):
-            if mask is not None:
-                raise ValueError("mask must be None beside a Votes, which has its own, got a mask")
-            self.check_fit(votes.shape[2], votes.shape[3])
-            return votes
-        check_floats("votes", votes, ("batch", "votes", "parents or 1", "dim"))
-        self.check_fit(votes.shape[2], votes.shape[3])
-        if mask is not None:
-            check_mask(mask, votes.shape[:2])
-        return StoredVotes(zero_absent(votes, mask), mask)
 
     def check_fit(self, columns: int, dim: int) -> None:
         """Refuse votes ``(B, N, columns, dim)`` that this router cannot route."""

@@ -7,22 +7,22 @@ from torch import Tensor, nn
 
 from somcaps._checks import check_dtype, check_flag, check_floats, check_int
 from somcaps._options import Option
-from somcaps.routing.soft import SoftRouter
+from somcaps.functional import length, squash
+from somcaps.routed import Routed
+from somcaps.routing.base import Router
 from somcaps.votes import SoftRule, Votes
 
 
-def dynamic_routing(iterations: int, detach: bool) -> SoftRule:
-    """Return Procedure 1 of Sabour et al. Each step is ``c = softmax(b)`` and ``s = sum of c * V``."""
-    return SoftRule(
-        iterations,
-        norm="squash",  # v = squash(s)
-        accumulate=True,  # b += V . v, so b is V . (the sum of the v so far), and is never stored
-        detach=detach,
-        capsule_norm="squash",
-    )
+def dynamic_routing(votes: Votes, b: Tensor, iterations: int) -> Tensor:
+    """Follow Procedure 1 of Sabour et al. from the logits b, and return the last couplings c."""
+    for _ in range(iterations - 1):
+        c = votes.softmax(b)
+        v = squash(votes.weighted_sum(c))
+        b = b + votes.similarity(v)
+    return votes.softmax(b)
 
 
-class DynamicRouting(SoftRouter):
+class DynamicRouting(Router):
     """Dynamic routing (Sabour, Frosst and Hinton 2017).
 
     From logits b = 0, each iteration sets ``c = softmax over parents of b``,
@@ -47,6 +47,7 @@ class DynamicRouting(SoftRouter):
         torch.Size([4, 3])
     """
 
+    takes_weights = takes_parent_mask = True
     _started = False
     logits: Tensor
 
@@ -85,18 +86,29 @@ class DynamicRouting(SoftRouter):
         if self._started:
             nn.init.normal_(self.logits)
 
-    def _rule(self, votes: Votes) -> SoftRule:
-        return dynamic_routing(self.iterations, self.detach)
+    def route(self, votes: Votes) -> Routed:
+        # To a kernel, b is V . (the sum of the v so far), and is never stored.
+        rule = SoftRule(self.iterations, "squash", accumulate=True, detach=self.detach, capsule_norm="squash")
+        if not self._started and (routed := votes.fused(rule)) is not None:
+            return routed
+        c = dynamic_routing(
+            votes.detach() if self.detach else votes, self._first_logits(votes), self.iterations
+        )
+        v = squash(votes.weighted_sum(c))
+        return Routed(length(v), v)
 
-    def _logits(self, votes: Votes) -> Tensor | None:
+    def assign(self, votes: Votes) -> Tensor:
+        return dynamic_routing(votes, self._first_logits(votes), self.iterations).expand(
+            votes.shape[0], -1, -1
+        )
+
+    def _first_logits(self, votes: Votes) -> Tensor:
+        count = votes.shape[1]
         if not self._started:
-            return None
-        if votes.shape[1] > len(self.logits):
-            raise ValueError(
-                f"votes must number at most the {len(self.logits)} rows of logits, got {votes.shape[1]}"
-            )
-        logits = self.logits[: votes.shape[1]].to(votes.dtype)
-        return logits.detach() if self.detach else logits
+            return torch.zeros(count, self.num_parents, dtype=votes.dtype, device=votes.device)
+        if count > len(self.logits):
+            raise ValueError(f"votes must number at most the {len(self.logits)} rows of logits, got {count}")
+        return (self.logits.detach() if self.detach else self.logits)[:count].to(votes.dtype)
 
     def extra_repr(self) -> str:
         start = f", logits={tuple(self.logits.shape)}" if self._started else ""

@@ -3,25 +3,27 @@
 from typing import ClassVar, Literal
 
 import torch
+from torch import Tensor
 
 from somcaps._checks import check_choice, check_int
 from somcaps._options import Option
-from somcaps.routing.soft import SoftRouter
+from somcaps.functional import length, normalize, squash
+from somcaps.routed import Routed
+from somcaps.routing.base import Router
 from somcaps.votes import SoftRule, Votes
 
 
-def kmeans_routing(iterations: int, cosine: bool) -> SoftRule:
-    """Return the rule of Ren and Lu. Each step is ``c = softmax(V . s / |s|)`` and ``s = sum of c * V``."""
-    return SoftRule(
-        1 + iterations,
-        summed=True,  # at first, s = sum of V
-        norm="unit",  # s / |s|
-        cosine=cosine,  # V / |V| in the softmax
-        capsule_norm="squash",
-    )
+def kmeans_routing(votes: Votes, iterations: int, cosine: bool) -> Tensor:
+    """Follow the rule of Ren and Lu, and return its last couplings c."""
+    compared = votes.normalized("unit") if cosine else votes
+    s = votes.sum()
+    for _ in range(iterations - 1):
+        c = votes.softmax(compared.similarity(normalize(s, "unit")), lifted=not cosine)
+        s = votes.weighted_sum(c)
+    return votes.softmax(compared.similarity(normalize(s, "unit")))
 
 
-class KMeansRouting(SoftRouter):
+class KMeansRouting(Router):
     """K-means routing (Ren and Lu 2018).
 
     From ``s[j] = sum over n of V[n, j]``, each iteration sets
@@ -44,6 +46,8 @@ class KMeansRouting(SoftRouter):
         torch.Size([4, 10])
     """
 
+    takes_weights = takes_parent_mask = True
+
     _options: ClassVar = {
         "iterations": Option(check_int),
         "similarity": Option(check_choice, ("cosine", "dot")),
@@ -64,8 +68,16 @@ class KMeansRouting(SoftRouter):
         self.iterations = iterations
         self.similarity = similarity
 
-    def _rule(self, votes: Votes) -> SoftRule:
-        return kmeans_routing(self.iterations, self.similarity == "cosine")
+    def route(self, votes: Votes) -> Routed:
+        cosine = self.similarity == "cosine"
+        rule = SoftRule(1 + self.iterations, "unit", summed=True, cosine=cosine, capsule_norm="squash")
+        if (routed := votes.fused(rule)) is not None:
+            return routed
+        v = squash(votes.weighted_sum(kmeans_routing(votes, self.iterations, cosine)))
+        return Routed(length(v), v)
+
+    def assign(self, votes: Votes) -> Tensor:
+        return kmeans_routing(votes, self.iterations, self.similarity == "cosine")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, iterations={self.iterations}, similarity={self.similarity!r}"

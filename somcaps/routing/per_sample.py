@@ -12,12 +12,14 @@ from somcaps._options import Option
 from somcaps.functional import length, normalize
 from somcaps.functional.lattice import Topology
 from somcaps.ops.norms import Norm
-from somcaps.ops.rule import normed
-from somcaps.ops.update import Update, divisor, move, settle
+from somcaps.ops.resizing import normed
+from somcaps.ops.rule import Update
+from somcaps.ops.update import divisor, move, settle
 from somcaps.ops.winners import Contest, Metric, Winners, scaled
 from somcaps.routed import Routed
 from somcaps.routing.som_rule import DEFAULTS, Lattice, SOMRouter
 from somcaps.votes import SoftRule, Votes
+from somcaps.votes.competition import ranking
 
 _DEFAULTS = {
     "batch": DEFAULTS | {"iterations": 2, "winners": "softmax", "reduction": "sum"},
@@ -32,18 +34,19 @@ _UNUSED: dict[str, dict[str, Any]] = {
 
 
 def batch_rule(votes: Votes, start: Tensor, rule: SoftRule, contest: Contest, lattice: Lattice) -> Tensor:
-    """Return the parents of the last iteration: `Votes.iterate`'s loop, for any winners and any lattice."""
-    parents = start = normed(start, rule.norm)
+    """Move each sample's copy of the map C, ``start``, and return the parents c of the last iteration."""
+    c = start = normed(start, rule.norm)
     for _ in range(rule.steps - 1):
-        won, mass = lattice.spread(*_win(votes, parents, rule, contest), votes.parent_mask)
-        parents = rule.move(start, parents, won, mass)
-    return parents
+        won, mass = lattice.spread(*_win(votes, c, rule, contest), votes.parent_mask)
+        moved = start + scaled(won, rule.rate)
+        c = normalize(moved, "unit") if mass is None else moved / (1 + rule.rate * mass.unsqueeze(-1))
+    return c
 
 
 def _win(votes: Votes, parents: Tensor, rule: SoftRule, contest: Contest) -> tuple[Tensor, Tensor | None]:
-    """Return `Votes.step` for any winners."""
+    """Return the sum of the votes that each parent wins and, by distance, the sum of their weights."""
     if contest.winners == "hard" or contest.use_similarity:
-        pull, _ = votes.ranking(parents, *contest, rule.sharpness)
+        pull, _ = ranking(votes, parents, contest, rule.sharpness)
         return votes.weighted_sum(pull), None if rule.metric == "dot" else votes.mass(pull)
     won, mass = votes.step(rule, parents)
     won = won if contest.winners == "softmax" else 2 * won - votes.sum()
@@ -59,7 +62,7 @@ def literal_rule(
     count = votes.count()
     wins = count.new_zeros(())
     for _ in range(iterations):
-        pull, masks = votes.ranking(parents, *contest)
+        pull, masks = ranking(votes, parents, contest)
         wins = sum([votes.mass(mask) for mask in masks], wins)
         won, mass = lattice.spread(votes.weighted_sum(pull), votes.mass(pull), votes.parent_mask)
         moved = move(parents, won, mass, wins, count, votes.parent_mask, update)
@@ -212,15 +215,16 @@ class PerSampleSOMRouting(SOMRouter):
             scores = self._reduce(votes.total_similarity(parents, self.metric), votes)
             return Routed(scores, parents.expand(votes.shape[0], -1, -1).clone())
         softmax = self.winners == "softmax" and self._unit_theta and not self.use_similarity
-        whole = softmax and self.lattice is None
-        if whole and self.reduction == "sum":
-            return votes.iterate(self._soft_rule(self.capsule_norm), start)
-        rule = self._soft_rule()
-        if whole:
-            won = votes.iterate(rule, start).capsules
-        else:
+        whole, summed = softmax and self.lattice is None and self.metric == "dot", self.reduction == "sum"
+        rule = self._soft_rule(self.capsule_norm if summed else None)
+        routed = votes.fused(rule, start) if whole else None
+        if routed is None:
             won, _ = _win(votes, batch_rule(votes, start, rule, contest, self._lattice()), rule, contest)
-        won = won / divisor(votes.count()).unsqueeze(-1) if self.reduction == "mean" else won
+        elif summed:
+            return routed
+        else:
+            won = routed.capsules
+        won = won if summed else won / divisor(votes.count()).unsqueeze(-1)
         capsules = normed(won, self.capsule_norm)
         return Routed(length(capsules), capsules)
 
@@ -229,9 +233,9 @@ class PerSampleSOMRouting(SOMRouter):
         start = self._start(votes)
         if self.rule == "batch":
             parents = batch_rule(votes, start, self._soft_rule(), contest, lattice)
-            return votes.ranking(parents, *contest, self.sharpness)[0]
+            return ranking(votes, parents, contest, self.sharpness)[0]
         parents = literal_rule(votes, start, self.iterations - 1, contest, lattice, self._update())
-        return votes.ranking(parents, *contest)[0]
+        return ranking(votes, parents, contest)[0]
 
     def _soft_rule(self, capsule_norm: Norm | None = None) -> SoftRule:
         norm: Norm | None = "unit" if self.metric == "dot" else None

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.utils import parametrize
 
 from somcaps._checks import check_choice
@@ -16,24 +17,17 @@ from somcaps.functional.lattice import Topology
 from somcaps.ops import dispatch
 from somcaps.ops.norms import Norm
 from somcaps.ops.recomputation import read_map
-from somcaps.ops.resizing import resize
+from somcaps.ops.rule import State, Update
 from somcaps.ops.sync import add_across_ranks, several_ranks
-from somcaps.ops.update import (
-    State,
-    Update,
-    commit,
-    divisor,
-    log_sizes,
-    move,
-    settle,
-    step_once,
-    warn_of_overshoot,
-)
+from somcaps.ops.update import commit, divisor, log_sizes, move, settle, step_once, warn_of_overshoot
 from somcaps.ops.winners import Contest, Metric, Winners
 from somcaps.routed import MapRouted, Routed
-from somcaps.routing.som_rule import DEFAULTS, THESIS, Lattice, SOMRouter
+from somcaps.routing.som_rule import DEFAULTS, Lattice, SOMRouter
 from somcaps.votes import FactoredVotes, Votes
+from somcaps.votes.competition import ranking
 
+#: Where the thesis's layer differs from the default one.
+THESIS: dict[str, Any] = {"parent_norm": None, "reduction": "mean", "capsules": "map"}
 # What "auto" stands for. A norm would pull a Euclidean map off its data.
 _USUAL = {"dot": {"parent_norm": "unit", "reduction": "sum", "capsules": "pose"}, "euclidean": THESIS}
 
@@ -70,6 +64,20 @@ def som_routing(
     return parents
 
 
+def poses(votes: Votes, parents: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the summed scores, and the capsules that `SOMRouting` describes."""
+    sums, size, tiny = votes.sum(), vector_norm(parents, dim=-1, keepdim=True), torch.finfo(votes.dtype).tiny
+    nodes = parents / size.clamp_min(tiny)
+    along = (sums * nodes).sum(-1, keepdim=True)
+    lengths = torch.sigmoid(along * (4 * divisor(votes.count()).rsqrt()).unsqueeze(-1) - math.log(9))
+    tilted = nodes + torch.addcmul(sums, along, nodes, value=-1)
+    # With a largest entry of 1, no square overflows.
+    tilted = tilted / tilted.detach().abs().amax(-1, keepdim=True).clamp_min(tiny)
+    return (along * size).squeeze(-1), tilted * (
+        lengths * tilted.square().sum(-1, True).clamp_min(0.5).rsqrt()
+    )
+
+
 def _voters(votes: Votes) -> tuple[Tensor, Tensor]:
     """Return how many votes have a parent to go to, and which parents are offered any, ``(J or 1,)``."""
     count, mask = votes.count().detach(), votes.parent_mask
@@ -87,7 +95,7 @@ def _compete(votes: Votes, parents: Tensor, contest: Contest, lattice: Lattice) 
         won, mass = lattice.spread(won, tallies[0], None)
         return won, torch.stack([mass, tallies[1], tallies[2]])
     votes = votes.detach()  # each sample has its own neighbours
-    pull, masks = votes.ranking(parents, *contest)
+    pull, masks = ranking(votes, parents, contest)
     won, mass = lattice.spread(votes.weighted_sum(pull), votes.mass(pull), votes.parent_mask)
     wins = torch.stack([votes.mass(mask).sum(0) for mask in masks])
     return won.sum(0), torch.stack([mass.sum(0), wins.sum(0), wins[0]])
@@ -96,11 +104,14 @@ def _compete(votes: Votes, parents: Tensor, contest: Contest, lattice: Lattice) 
 class SOMRouting(SOMRouter, MovingMap):
     """Parents compete for votes like the nodes of a self-organising map (after A. Barmperis).
 
-    In training, each forward pass moves the parents C toward the votes V that they win, without
-    gradient. A score is then ``mean over n of V[b, n, j] . C[j]``. In eval mode the map stays put.
+    In training, each forward pass moves the parents C toward the votes V that they win, without gradient.
+    In eval mode the map stays put. With s the sum of a sample's N votes at a parent::
 
-    The returned capsules are the map itself, the same for every sample, so this is a last layer.
-    Hidden layers and decoders take `PerSampleSOMRouting`.
+        score = s . C
+        capsule = sigmoid(4 * score / sqrt(N) - log 9) * unit(C + s - score * C)
+
+    So the longest capsule has the best score, and the votes tilt its node into the sample's pose. With
+    another ``parent_norm`` or ``reduction``, a pose still takes C at unit length and the summed score.
 
     Args:
         num_parents: The number of parents, J.
@@ -113,8 +124,10 @@ class SOMRouting(SOMRouter, MovingMap):
         use_similarity: Weigh a won vote by its similarity, in place of its theta.
         use_win_ratio: Scale each parent's step by the softmax of its share of the wins.
         vote_norm: Normalise the votes first: "squash", "tanh" or "unit".
-        parent_norm: Normalise the parents after each step, likewise.
-        reduction: "sum" adds a sample's similarities up, which trains faster than their "mean".
+        parent_norm: Normalise the parents after each step, likewise. "auto" is "unit", or None by distance.
+        reduction: A score is the "sum" of the similarities, or their "mean". "auto" is "mean" by distance.
+        capsules: "pose", or "map" for the parents themselves, which is faster where only the scores are
+            used. "auto" is "pose", or "map" by distance.
         metric: "euclidean" takes ``-|V - C|² / 2`` for the similarity, in the competition and the scores.
         lattice: ``(rows, columns)`` lays the parents out on a grid, in row-major order. What a parent wins
             then also moves each other one, by ``exp(-d² / 2 radius²)`` at a distance d on the grid.
@@ -128,7 +141,7 @@ class SOMRouting(SOMRouter, MovingMap):
     Each option from ``lr`` on is also an attribute, which may be set between steps.
 
     Attributes:
-        parents: The map, ``(J, D)``, and the only entry of the state dict.
+        parents: The map, ``(J, D)``.
         win_counts: Votes won by each parent in training, ``(J,)``; soft wins are rounded at each step.
         skipped_updates: Updates dropped because they were not finite, or took the map to over 1,000
             times the size of a typical vote.
@@ -143,6 +156,7 @@ class SOMRouting(SOMRouter, MovingMap):
     capsules: str = "map"
     automatic: tuple[str, ...] = ()
     win_counts: Tensor
+    _buffers: dict[str, Any]
     columns: list[str] | None = None
 
     takes_weights = takes_parent_mask = True
@@ -250,31 +264,24 @@ class SOMRouting(SOMRouter, MovingMap):
                 "SOMRouting cannot move parents that are parametrized, since an update would be lost. Use "
                 "parent_norm to constrain the map, or set frozen=True."
             )
-        parents = read_map(self.parents, self._updates, updating).to(votes.dtype)
-        votes = self._prepare(votes)
+        nodes, updates = self.parents, self._buffers["_updates"]
+        parents, votes = read_map(nodes, updates, updating).to(votes.dtype), self._prepare(votes)
         if updating:
-            state = State(self.parents, self.win_counts, self.skipped_updates, self._updates)
-            parents = som_routing(
-                votes,
-                parents,
-                state,
-                self._contest(),
-                self._lattice(),
-                self._update(),
-                self.sync and several_ranks(),
-            )
-        if self.capsules == "pose":
-            sums, nodes = votes.sum_alone(), resize(parents, "unit")
-            along = (sums * nodes).sum(-1, keepdim=True)
-            lengths = torch.sigmoid(4 * along / divisor(votes.count()).sqrt().unsqueeze(-1) - math.log(9))
-            capsules = lengths * resize(nodes + sums - along * nodes, "unit")
-            return Routed(self._reduce((sums * parents).sum(-1), votes), capsules)
-        return Routed(self._reduce(votes.total_similarity(parents, self.metric), votes), parents)
+            state = State(nodes, self._buffers["win_counts"], self._buffers["skipped_updates"], updates)
+            contest, update, sync = self._contest(), self._update(), self.sync and several_ranks()
+            whole = type(votes) is FactoredVotes and self.lattice is None and not sync
+            moved = votes.step_map(state, contest, update) if whole else None  # type: ignore[attr-defined]
+            if moved is None:
+                moved = som_routing(votes, parents, state, contest, self._lattice(), update, sync)
+            parents = moved
+        if self.capsules == "map":
+            return MapRouted(self._reduce(votes.total_similarity(parents, self.metric), votes), parents)
+        scores, capsules = poses(votes, parents)
+        return Routed(self._reduce(scores, votes), capsules)
 
     def assign(self, votes: Votes) -> Tensor:
-        return self._prepare(votes).ranking(
-            self.parents.to(votes.dtype), (1.0,), self.winners, False, self.metric
-        )[0]
+        contest = Contest((1.0,), self.winners, False, self.metric)
+        return ranking(self._prepare(votes), self.parents.to(votes.dtype), contest)[0]
 
     def linear_map(self, votes: FactoredVotes) -> Tensor:
         if type(self).route is not SOMRouting.route:
@@ -287,12 +294,6 @@ class SOMRouting(SOMRouter, MovingMap):
         if self.total_weight is None or self.reduction == "mean":
             return matrix
         return matrix * (self.total_weight / votes.shape[1])
-
-    def _finish(self, routed: Routed, dtype: torch.dtype) -> Routed:
-        if self.capsules == "pose":
-            return super()._finish(routed, dtype)
-        scores = routed.scores.to(dtype).contiguous()
-        return MapRouted(scores, routed.capsules.to(dtype).expand(scores.shape[0], -1, -1))
 
     def extra_repr(self) -> str:
         usual = DEFAULTS | _USUAL[self.metric] | {"frozen": False, "sync": True}

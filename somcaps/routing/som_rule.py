@@ -12,7 +12,8 @@ from somcaps._precision import widen
 from somcaps._state import MapModule
 from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap, spread
 from somcaps.ops.norms import NORMS, Norm
-from somcaps.ops.update import Update, divisor
+from somcaps.ops.rule import Update
+from somcaps.ops.update import divisor
 from somcaps.ops.winners import METRICS, WINNERS, Contest, Metric, Winners
 from somcaps.routing.base import Router
 from somcaps.votes.base import Votes, zero_absent
@@ -158,6 +159,5 @@ class SOMRouter(Router, MapModule):
         return [f"{name}={getattr(self, name)!r}" for name in changed]
 
 
-THESIS: dict[str, Any] = {"parent_norm": None, "reduction": "mean", "capsules": "map"}
-#: The thesis's settings.
+#: The options of both routers, as the thesis sets them.
 DEFAULTS: dict[str, Any] = {name: getattr(SOMRouter, name) for name in vars(SOMRouter)["_options"]}

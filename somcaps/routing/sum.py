@@ -35,5 +35,5 @@ class SumRouting(Router):
         return torch.ones(votes.shape[:3], dtype=votes.dtype, device=votes.device)
 
     def route(self, votes: Votes) -> Routed:
-        capsules = squash(votes.sum_alone())
+        capsules = squash(votes.sum())
         return Routed(length(capsules), capsules)

@@ -3,21 +3,26 @@
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from somcaps._checks import check_flag, check_int, check_number
 from somcaps._options import Option
-from somcaps.functional import squash
+from somcaps.functional import length, normalize, squash
 from somcaps.routed import Routed
-from somcaps.routing.soft import SoftRouter
+from somcaps.routing.base import Router
 from somcaps.votes import SoftRule, Votes
 
 
-def vmf_routing(iterations: int, kappa: float, detach: bool) -> SoftRule:
-    """Return EM on the sphere: ``c = softmax(kappa * V . mu)``, ``r = sum of c * V`` and ``mu = r / |r|``."""
-    return SoftRule(iterations, norm="unit", sharpness=kappa, detach=detach)
+def vmf_routing(votes: Votes, iterations: int, kappa: float) -> Tensor:
+    """Follow EM on the sphere from equal couplings, and return the last ones."""
+    c = votes.softmax(torch.zeros(votes.shape[1:3], dtype=votes.dtype, device=votes.device))
+    for step in range(2, iterations + 1):
+        mu = normalize(votes.weighted_sum(c), "unit")
+        c = votes.softmax(votes.similarity(kappa * mu), lifted=step < iterations)
+    return c
 
 
-class VMFRouting(SoftRouter):
+class VMFRouting(Router):
     """Each parent is the mean direction of a von Mises-Fisher cluster of its votes.
 
     From equal couplings c, each iteration sets ``r[j] = sum over n of c[n, j] * V[n, j]``,
@@ -70,12 +75,17 @@ class VMFRouting(SoftRouter):
     def stack_gain(self) -> float:
         return 1.75 * self.num_parents  # the scores are not squashed, and more makes them too large to train
 
-    def _rule(self, votes: Votes) -> SoftRule:
-        return vmf_routing(self.iterations, self.kappa, self.detach)
-
     def route(self, votes: Votes) -> Routed:
-        lengths, resultants = super().route(votes)
-        return Routed(lengths, squash(resultants))
+        routed = votes.fused(SoftRule(self.iterations, "unit", sharpness=self.kappa, detach=self.detach))
+        if routed is not None:
+            return Routed(routed.scores, squash(routed.capsules))
+        r = votes.weighted_sum(
+            vmf_routing(votes.detach() if self.detach else votes, self.iterations, self.kappa)
+        )
+        return Routed(length(r), squash(r))
+
+    def assign(self, votes: Votes) -> Tensor:
+        return vmf_routing(votes, self.iterations, self.kappa).expand(votes.shape[0], -1, -1)
 
     def extra_repr(self) -> str:
         return (

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from somcaps._checks import check_floats, check_mask
-from somcaps.ops import blocked, dispatch, operators
+from somcaps.ops import blocked, cpp, dispatch, modes, operators
+from somcaps.ops.rule import State, Update
+from somcaps.ops.update import REACH
 from somcaps.ops.winners import Contest, Metric, as_tensor, by_distance
-from somcaps.votes.base import Votes, zero_absent
+from somcaps.votes.base import Votes, counted, passed_on, zero_absent
+from somcaps.votes.competition import compete
 from somcaps.votes.factors import Factors
 
 
@@ -73,18 +76,20 @@ class FactoredVotes(Factors):
             return self._stored().pooled_sum(weights)
         votes: Any = self._applied("torch")
         columns, _, num_children, _ = self._weight.shape
-        weights = weights if self.weights is None and self.parent_mask is None else self.counted(weights)
+        weights = weights if self.weights is None and self.parent_mask is None else counted(self, weights)
         weights = votes._gained(weights).permute(1, 2, 0).contiguous()
         weights = weights.unflatten(0, (num_children, self._repeats)).flatten(1, 2)
         pooled = torch.bmm(weights, votes._batch_last().transpose(0, 1)).transpose(0, 1).flatten(1)
         won = torch.bmm(pooled.unflatten(0, (columns, -1)), self._weight.flatten(2).mT)
         return won.sum(0) if self._shared else won[:, 0]
 
-    def common_sum(self, weights: Tensor) -> Tensor:
-        if self._shared or self._norm is not None:
-            return super().common_sum(weights)
-        weight = self._weight * weights.t()[:, None, :, None]
-        return self._like(self._children, weight, self._gains, None).sum()
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        common = isinstance(weights, Tensor) and weights.shape == self.shape[1:3]
+        if not common or self._shared or self._norm is not None or self._formed is not None:
+            return super().weighted_sum(weights)
+        return self._like(
+            self._children, self._weight * weights.t()[:, None, :, None], self._gains, None
+        ).sum()
 
     def total_similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
         if by_distance(metric) and self._shared:
@@ -102,26 +107,46 @@ class FactoredVotes(Factors):
         folded = self._fold(parents)
         return folded.sum(0) if self._repeats > 1 else folded.flatten(0, 1)
 
-    def _compete(self, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
+    def _contest(self, parents: Tensor, contest: Contest) -> tuple[str, tuple[Any, ...] | None]:
+        """Return a competition's back end and, if a kernel takes it, `reference.compete`'s arguments."""
         euclidean = by_distance(contest.metric)
         if euclidean and self._shared:
-            backend = self._choose("distances", formed="shared votes are smaller than their distances")
-        else:
-            backend = self._choose("compete", parents, self.weights)
-        if backend == "reference":
-            return self._stored()._compete(parents, contest)
+            return self._choose("distances", formed="shared votes are smaller than their distances"), None
+        backend = self._choose("compete", parents, self.weights)
+        plain = self._norm is None and not euclidean and parents.shape[0] <= dispatch.MOST_COMPETING
         # The kernels have one weight for each child, where shared votes may have several.
         by_vote = self._gains is not None or (self.weights is not None and self._repeats > 1)
-        whole = dispatch.takes_contest(backend, parents.shape[0], self._norm, euclidean)
-        if by_vote or self.parent_mask is not None or not whole:
-            votes = self.detach().using("torch") if backend == "cpp" else self
-            return Votes._compete(votes, parents, contest)
-        counted = self.weights is not None or self.mask is not None
-        weights = self.counts()[:, :: self._repeats].detach() if counted else None
+        if (
+            by_vote
+            or self.parent_mask is not None
+            or not (backend == "cpp" or (backend == "triton" and plain))
+        ):
+            return backend, None
+        whole = self.weights is None and self.mask is None
+        weights = None if whole else self.counts()[:, :: self._repeats].detach()
         factors = self._children_for(backend).detach(), self._weight.detach()
         options = self._shared, self._norm, contest.winners, contest.use_similarity, euclidean
-        thetas = as_tensor(contest.thetas, parents)
-        return operators.COMPETE(backend, *factors, parents, thetas, weights, *options)
+        on_host = backend == "cpp" and self._plan.eager
+        thetas = parents.new_tensor(contest.thetas) if on_host else as_tensor(contest.thetas, parents)
+        return backend, (*factors, parents, thetas, weights, *options)
+
+    def _compete(self, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
+        backend, arguments = self._contest(parents, contest)
+        if arguments is not None:
+            return operators.COMPETE(backend, *arguments)
+        if backend == "reference":
+            return self._stored().compete(parents, *contest)
+        votes = self._detached().using("torch") if backend == "cpp" else self._detached()
+        return compete(votes._parts(parents.shape[0]), parents, contest)
+
+    def step_map(self, state: State, contest: Contest, update: Update) -> Tensor | None:
+        """Take a shared map's whole step as one kernel, and return the moved map, or else None."""
+        parents, eager = state.parents, self._plan is not None and self._plan.eager
+        writable = parents.is_cpu and parents.dtype == self.dtype and parents.is_contiguous()
+        if not (eager and writable) or modes.is_in_torch_dispatch_mode():
+            return None
+        backend, arguments = self._contest(parents, contest)
+        return cpp.step_map(arguments, state, update, REACH) if arguments and backend == "cpp" else None
 
     def _parts(self, num_parents: int) -> Iterable[Votes]:
         batch, num_children, child_dim = self._children.shape
@@ -139,4 +164,4 @@ class FactoredVotes(Factors):
         votes = FactoredVotes(children, self._weight[:, :, part], self._shared, mask, gains)
         votes._norm, votes._rows = self._norm, children  # products with a shared map need no second copy
         places = slice(part.start * self._repeats, part.stop * self._repeats)
-        return self._passed_on(votes, None if self.weights is None else self.weights[rows, places], None)
+        return passed_on(self, votes, None if self.weights is None else self.weights[rows, places], None)

@@ -8,31 +8,44 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from somcaps._checks import check_choice
-from somcaps._precision import as_type, widen
+from somcaps._precision import widen
 from somcaps.ops import dispatch, operators
+from somcaps.ops.modes import free_to_read
 from somcaps.ops.norms import NORMS, Norm, gain, rescale
 from somcaps.ops.reference import form_votes
-from somcaps.ops.rule import SoftRule, check_rule
+from somcaps.ops.rule import SoftRule
 from somcaps.ops.winners import Metric, by_distance
 from somcaps.routed import Routed
-from somcaps.votes.base import Votes, detached, repeat_mask, zero_absent
+from somcaps.votes.base import (
+    Votes,
+    checked_couplings,
+    checked_parents,
+    detached,
+    parent_bias,
+    passed_on,
+    repeat_mask,
+    zero_absent,
+)
 from somcaps.votes.stored import StoredVotes
 
 _SHARED = "shared votes are smaller than their products with each sample's parents, so they are materialised"
 _FAR = "shared or normalised votes are materialised for their distances"
 _TWICE = "votes that are normalised twice are materialised"
+# No coupling underflows in float32 while every logit is within this of zero.
+_SAFE_LOGIT = 30.0
 
 
 class Factors(Votes):
     """The votes ``gains[i, k, b] * weight[k, :, i % T] @ children[b, i]``, or those under a norm.
 
-    Each question goes to the back end that the dispatcher chooses.
+    Each question goes to the back end that their `Plan` names.
     """
 
     # A norm that is still to be applied. A kernel does that itself; `_applied` does it for the products.
     _norm: Norm | None = None
     _with_gains: "Factors | None" = None
     _formed: Votes | None = None
+    _plan: Any = None  # a `dispatch.Plan`, from the first question on
 
     def __init__(
         self, children: Tensor, weight: Tensor, shared: bool, mask: Tensor | None, gains: Tensor | None
@@ -43,7 +56,7 @@ class Factors(Votes):
         super().__init__(shape, None if mask is None else repeat_mask(mask, self._repeats), self._weight)
         self.source_dtype = children.dtype
         # The GPU kernels read half-precision children as they are.
-        self._children = children if children.element_size() == 2 else as_type(children, self.dtype)
+        self._children = children if children.element_size() == 2 else children.to(self.dtype)
         self._shared, self._child_mask, self._gains = shared, mask, gains
 
     @abstractmethod
@@ -57,16 +70,23 @@ class Factors(Votes):
     def _like(self, children: Tensor, weight: Tensor, gains: Tensor | None, norm: Norm | None) -> Any:
         votes = self._twin(children, weight)
         votes._gains, votes._norm = gains, norm
-        return self._passed_on(votes, self.weights, self.parent_mask)
+        votes._plan = self._plan if children.shape == self._children.shape else None
+        return passed_on(self, votes, self.weights, self.parent_mask)
+
+    def using(self, backend: str) -> Votes:
+        """Return these votes, in the form that suits a layer's ``backend``."""
+        self.backend, self._plan = backend, dispatch.plan(backend, self._children, self._weight)
+        return self
 
     def _choose(self, operation: str, *others: Tensor | None, formed: str | None = None) -> str:
-        return dispatch.choose(operation, self.backend, (self._children, self._weight, *others), formed)
+        self._plan = self._plan or dispatch.plan(self.backend, self._children, self._weight)
+        return self._plan.choose(operation, formed, others) if self._formed is None else "reference"
 
     def _wide(self) -> Tensor:
-        return as_type(self._children, self.dtype)
+        return self._children.to(self.dtype)
 
     def _children_for(self, backend: str) -> Tensor:
-        return self._children if backend == "triton" else self._wide()
+        return self._children if backend == "triton" else self._children.to(self.dtype)
 
     def _linear(self) -> bool:
         return self._norm is None and self._gains is None
@@ -78,7 +98,7 @@ class Factors(Votes):
             votes = votes if self._gains is None else votes * self._gains.permute(2, 0, 1).unsqueeze(-1)
             stored = StoredVotes(votes.flatten(1, 2).unsqueeze(2) if self._shared else votes, self.mask)
             formed = stored if self._norm is None else stored.normalized(self._norm)
-            self._formed = self._passed_on(formed, self.weights, self.parent_mask)
+            self._formed = passed_on(self, formed, self.weights, self.parent_mask)
         return self._formed
 
     def _applied(self, backend: str) -> "Factors":
@@ -102,7 +122,7 @@ class Factors(Votes):
     def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
         own = parents.dim() == 3
         if by_distance(metric):
-            parents = self._checked(parents)
+            parents = checked_parents(self, parents)
             backend = self._choose("distances", formed=None if self._linear() and not self._shared else _FAR)
         else:
             operation = "similarity" if own or self._norm else "map_similarity"
@@ -116,63 +136,67 @@ class Factors(Votes):
         found = votes._product("similarity", backend if own else "torch", parents)
         return votes._gained(found.permute(2, 0, 1))
 
-    def _weighted_sum(self, weights: Tensor) -> Tensor:
+    def weighted_sum(self, weights: Tensor) -> Tensor:
         backend = self._choose("weighted_sum", formed=_SHARED if self._shared else None)
         if backend == "reference":
-            return self._stored()._weighted_sum(weights)
+            return self._stored().weighted_sum(weights)
         votes = self._applied(backend)
-        return votes._product("weighted_sum", backend, votes._gained(weights).permute(1, 2, 0))
+        couplings = votes._gained(checked_couplings(self, weights)).permute(1, 2, 0)
+        return zero_absent(votes._product("weighted_sum", backend, couplings), self.parent_mask)
 
-    def _whole(self, rule: SoftRule, start: Tensor | None, logits: Tensor | None) -> tuple[str, Any]:
-        """Return the back end for a rule and, if it takes the rule whole, `reference.iterate`'s results."""
+    def fused(self, rule: SoftRule, start: Tensor | None = None) -> Routed | None:
+        # By distance a kernel takes one step, and its second output is the mass.
         formed = _SHARED if self._shared else _TWICE if rule.cosine and self._norm is not None else None
         backend = self._choose("iterate", start, self.weights, formed=formed)
+        if backend == "reference":
+            self._stored()  # so that every later question shares them
+        if backend == "reference" or self._gains is not None:
+            return None
         weights = self.counts() if rule.metric != "dot" and self.mask is not None else self.weights
-        tensors = self._children_for(backend), self._weight, start, weights, self._bias()
-        plain = logits is None and self._gains is None
-        if plain and dispatch.takes_whole(backend, rule, self._norm, tensors):
-            return backend, operators.iterate(backend, tensors, self._norm, rule)
-        return backend, None
+        bias, plan = parent_bias(self), self._plan
+        if backend != "cpp":
+            simple = rule.metric == "dot" and not rule.cosine and self._norm is None
+            learnt = start is not None and start.requires_grad and torch.is_grad_enabled()
+            plain = simple and not learnt and weights is None and bias is None
+            if not (plain and (backend == "triton" or plan.in_blocks)):
+                return None
+        if rule.may_vanish(start) and not self._has_safe_logits(rule.sharpness):
+            self.using("torch" if backend == "cpp" else self.backend)
+            return None
+        numbers, rule = (None, rule) if plan.eager else operators.scheduled(rule, self._weight)
+        tensors = self._children_for(backend), self._weight, start, weights, bias, numbers
+        capsules, scores = operators.ITERATE(backend, *tensors, self._norm, rule)
+        return Routed(scores, capsules)
 
-    def iterate(self, rule: SoftRule, start: Tensor | None = None, logits: Tensor | None = None) -> Routed:
-        check_rule(rule)
-        if rule.metric == "dot" and type(rule) is SoftRule and (rule.steps > 1 or start is not None):
-            backend, found = self._whole(rule, None if start is None else self._checked(start), logits)
-            if found is not None:
-                return Routed(found[1], found[0])
-            if backend == "reference":
-                return self._stored().iterate(rule, start, logits)
-        return super().iterate(rule, start, logits)
+    def _has_safe_logits(self, sharpness: float) -> bool:
+        """Return whether the host can see that the votes' products with unit vectors are small."""
+        if not free_to_read(self._children):
+            return False
+        longest = vector_norm(self._wide().detach(), 2, 2).amax()
+        stretch = vector_norm(self._weight.detach(), 2, 3).square().sum(1).amax().sqrt()
+        return abs(sharpness) * (float(longest * stretch) if self._norm is None else 1) <= _SAFE_LOGIT
 
     def step(
         self, rule: SoftRule, parents: Tensor | None, logits: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        if parents is not None:
+        if parents is not None and logits is None:
             one = SoftRule(1, None, 1.0, rule.sharpness, False, False, rule.cosine, rule.metric, rule.detach)
-            backend, found = self._whole(one, parents, logits)
+            found = self.fused(one, parents)
             if found is not None:
-                return found[0], None if rule.metric == "dot" else found[1]
-            if backend == "reference":
-                return self._stored().step(rule, parents, logits)
+                return found.capsules, None if rule.metric == "dot" else found.scores
         return super().step(rule, parents, logits)
 
     def sum(self) -> Tensor:
-        return self._sum("sum")
-
-    def sum_alone(self) -> Tensor:
-        return self._sum("sum_alone")
-
-    def _sum(self, operation: str) -> Tensor:
+        linear = self._norm is None and self._gains is None
         weights = None if self.weights is None else self.weights.unflatten(1, (-1, self._repeats))
-        backend = self._choose(operation if self._linear() else "normalized_sum", self.weights)
+        backend = self._choose("sum" if linear else "normalized_sum", self.weights)
         if backend == "reference" or (weights is not None and self._repeats > 1):
             return self._stored().sum()
-        if self._linear():
-            children = self._wide() if weights is None else self._wide() * weights
-            total = operators.plain_sum(children, self._weight)
+        if linear:
+            total = operators.plain_sum(self._children.to(self.dtype), self._weight, weights)
         elif backend == "cpp" and self._gains is None:
-            tensors = self._wide(), self._weight, None, self.weights, None
-            total = operators.iterate(backend, tensors, self._norm, SoftRule(1, summed=True))[0]
+            tensors = self._wide(), self._weight, None, self.weights, None, None
+            total = operators.ITERATE(backend, *tensors, self._norm, SoftRule(1, summed=True))[0]
         else:
             votes: Any = self._applied(backend)
             couplings = votes._gains if weights is None else votes._gains * weights.permute(1, 2, 0)
@@ -200,17 +224,21 @@ class Factors(Votes):
 
     def weighted(self, weights: Tensor | None, parent_mask: Tensor | None) -> Votes:
         votes = self._like(self._children, self._weight, self._gains, self._norm)
-        return self._passed_on(votes, weights, parent_mask)
+        return passed_on(self, votes, weights, parent_mask)
 
     def normalized(self, norm: Norm) -> Votes:
         if not self._linear():
             self._choose("normalized", formed=_TWICE)
+        if not self._linear() or self._formed is not None:
             return self._stored().normalized(norm)
         return self._like(self._children, self._weight, None, check_choice("norm", norm, NORMS))
 
-    def detach(self) -> Any:
+    def detach(self) -> Votes:
+        return self._detached() if self._formed is None else self._formed.detach()
+
+    def _detached(self) -> Any:
         votes = self._like(self._children.detach(), self._weight.detach(), detached(self._gains), self._norm)
-        return self._passed_on(votes, detached(self.weights), self.parent_mask)
+        return passed_on(self, votes, detached(self.weights), self.parent_mask)
 
     def tensor(self) -> Tensor:
         self._choose("tensor", formed="the rule asks for the votes themselves")

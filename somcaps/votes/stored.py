@@ -14,7 +14,8 @@ from somcaps.ops.pairs import add_up, squared_distances
 from somcaps.ops.resizing import resize
 from somcaps.ops.update import divisor
 from somcaps.ops.winners import Contest, Metric, by_distance, neighbourhood
-from somcaps.votes.base import Votes, detached, zero_absent
+from somcaps.votes.base import Votes, checked_couplings, checked_parents, detached, passed_on, zero_absent
+from somcaps.votes.competition import compete
 
 
 class StoredVotes(Votes):
@@ -34,7 +35,7 @@ class StoredVotes(Votes):
         return self._by_parent
 
     def similarity(self, parents: Tensor, metric: Metric = "dot") -> Tensor:
-        parents = self._checked(parents) if by_distance(metric) else parents
+        parents = checked_parents(self, parents) if by_distance(metric) else parents
         if metric == "dot" and self.shape[2] > 1:
             return (parents.unsqueeze(-2) @ self._matrices().mT)[:, :, 0].mT
         if self.shape[2] > 1:
@@ -57,22 +58,21 @@ class StoredVotes(Votes):
         across = (drift * mean).sum(2, keepdim=True) - drift @ parents.mT
         return (count * squared_distances(mean, parents) + 2 * across + scatter)[:, 0] / -2
 
-    def _weighted_sum(self, weights: Tensor) -> Tensor:
-        weights = weights.mT.contiguous()
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        weights = checked_couplings(self, weights).mT.contiguous()
         if self.shape[2] == 1:
-            return weights @ self._votes.squeeze(2)
-        return (weights.unsqueeze(2) @ self._matrices())[:, :, 0]
+            return zero_absent(weights @ self._votes.squeeze(2), self.parent_mask)
+        return zero_absent((weights.unsqueeze(2) @ self._matrices())[:, :, 0], self.parent_mask)
 
     def sum(self) -> Tensor:
         if self.weights is None:
             return zero_absent(self._votes.sum(1), self.parent_mask)
-        weights = self.weights.unsqueeze(-1).expand(self.shape[:3])
-        return zero_absent(self._weighted_sum(weights), self.parent_mask)
+        return self.weighted_sum(self.weights.new_ones(self.shape[1:3]))
 
     def _compete(self, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
         thetas, *options = contest
         if options != ["hard", False, "euclidean"] or self.shape[2] > 1 or self.parent_mask is not None:
-            return super()._compete(parents, contest)
+            return compete(self.detach()._parts(parents.shape[0]), parents, contest)
         points, counts = self._votes.detach().flatten(0, 2), self.counts().detach().reshape(-1, 1)
         rows = torch.cat([points * counts, counts], 1)
         best = nearest(points, parents, len(thetas), backend=self.backend)
@@ -95,15 +95,15 @@ class StoredVotes(Votes):
         return (StoredVotes(votes[:, at]).weighted(counts[:, at], None) for at in blocks)
 
     def weighted(self, weights: Tensor | None, parent_mask: Tensor | None) -> Votes:
-        return self._passed_on(StoredVotes(self._votes, self.mask), weights, parent_mask)
+        return passed_on(self, StoredVotes(self._votes, self.mask), weights, parent_mask)
 
     def normalized(self, norm: Norm) -> Votes:
         votes = StoredVotes(resize(self._votes, check_choice("norm", norm, NORMS)), self.mask)
-        return self._passed_on(votes, self.weights, self.parent_mask)
+        return passed_on(self, votes, self.weights, self.parent_mask)
 
-    def detach(self) -> Votes:
+    def detach(self) -> "StoredVotes":
         votes = StoredVotes(self._votes.detach(), self.mask)
-        return self._passed_on(votes, detached(self.weights), self.parent_mask)
+        return passed_on(self, votes, detached(self.weights), self.parent_mask)
 
     def tensor(self) -> Tensor:
         return self._votes

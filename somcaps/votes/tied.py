@@ -9,7 +9,8 @@ from somcaps._precision import no_autocast
 from somcaps.ops import dispatch, operators, tied
 from somcaps.ops.rule import SoftRule
 from somcaps.ops.winners import Contest, Metric, by_distance, scaled
-from somcaps.votes.base import Votes, zero_absent
+from somcaps.votes.base import Votes, passed_on, zero_absent
+from somcaps.votes.competition import compete
 from somcaps.votes.factored import FactoredVotes
 from somcaps.votes.factors import Factors
 
@@ -33,7 +34,8 @@ class TiedFactors(Factors):
         return TiedFactors(children, weight, self._child_mask)
 
     def using(self, backend: str) -> Votes:
-        self.backend, chosen = backend, dispatch.for_tied(backend, self._children, self._weight)
+        self.backend, self._plan = backend, dispatch.plan(backend, self._children, self._weight)
+        chosen = self._plan.for_tied()
         if chosen == "reference":
             with no_autocast(self.device):
                 return self._stored()
@@ -41,12 +43,13 @@ class TiedFactors(Factors):
             return self
         weight = self._weight.repeat(1, 1, self.shape[1] // self._weight.shape[2], 1)
         untied = FactoredVotes(self._children.contiguous(), weight, False, self.mask)
-        return self._passed_on(untied, None, None)
+        return passed_on(self, untied, self.weights, self.parent_mask).using(backend)
 
     def _choose(self, operation: str, *others: Tensor | None, formed: str | None = None) -> str:
         # `using` has chosen, and only the GPU kernels take tied matrices as they are.
-        if formed is None and dispatch.requested(self.backend) == "triton":
-            return super()._choose(operation, *others)
+        self._plan = self._plan or dispatch.plan(self.backend, self._children, self._weight)
+        if formed is None and self._plan.request == "triton":
+            return self._plan.choose(operation, None, others)
         return "torch" if formed is None else "reference"
 
     def _product(self, name: str, backend: str, third: Tensor | None, weight: Tensor | None = None) -> Tensor:
@@ -75,7 +78,7 @@ class TiedFactors(Factors):
 
     def _compete(self, parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
         if self.parent_mask is not None:
-            return super()._compete(parents, contest)
+            return compete([self.detach()], parents, contest)
         # A shared map does not ask which sample a vote is from. So a few positions can pass for a sample of
         # untied children, for which the competition has kernels and blocks.
         types = self._weight.shape[2]
@@ -87,9 +90,9 @@ class TiedFactors(Factors):
             x = torch.cat([x, x.new_zeros(count * width - x.shape[0], *x.shape[1:])])
             return x.unflatten(0, (count, width))
 
-        votes: Votes = FactoredVotes(
+        untied = FactoredVotes(
             regrouped(self._children), self._weight.detach().repeat(1, 1, copies, 1), False
         )
-        votes = votes.using(self.backend).weighted(regrouped(self.counts()), None)
+        votes = untied.using(self.backend).weighted(regrouped(self.counts()), None)
         votes = votes if self._norm is None else votes.normalized(self._norm)
         return votes.compete(parents, *contest)

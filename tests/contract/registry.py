@@ -37,6 +37,7 @@ CASES = [
     *router("somcaps.EMRouting"),
     *router("somcaps.EMRouting", label="poses", poses=True, iterations=2),
     *router("somcaps.SelfAttentionRouting"),
+    *router("somcaps.InvertedDotRouting"),
     *module("somcaps.SOMQuantizer", 6, (3, 4), example=(5, 6), masked=True, anneal_steps=1),
     *module("somcaps.SOMQuantizer", 6, (4, 3), label="cosine", example=(5, 6), masked=True, metric="cosine", topology="hexagonal", wrap=True),
     *module("somcaps.PrimaryCaps", 3, 2, 4, (3, 2), stride=(2, 1), example=(3, 7, 4)),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import somcaps as sc
-from somcaps.ops import dispatch, library, operators
+from somcaps.ops import cpp, dispatch, library, operators
 from somcaps.ops.dispatch import record
 from somcaps.ops.registration import Form
 from tests.contract.cases import CHILD_DIM
@@ -27,6 +27,8 @@ def kernels(monkeypatch):
                 return kernel(*arguments)
 
             monkeypatch.setitem(operator.forms, backend, Form(forward, *form[1:]))
+    step_map = cpp.step_map
+    monkeypatch.setattr(cpp, "step_map", lambda *arguments: ran.add("cpp") or step_map(*arguments))
     return ran
 
 

@@ -50,6 +50,7 @@ MODULES = [
     (partial(sc.KMeansRouting, 4, 6), VOTES, TOTAL | {"iterations": 2, "similarity": "dot"}),
     (partial(sc.SelfAttentionRouting, 4, 6), VOTES, TOTAL),
     (partial(sc.SumRouting, 4, 6), VOTES, TOTAL),
+    (partial(sc.InvertedDotRouting, 4, 6), VOTES, TOTAL | {"iterations": 3}),
     (partial(sc.EMRouting, 4, 6), VOTES, {"iterations": 2, "inverse_temperature": 2.0, "min_variance": 0.1}),
     (partial(sc.EMRouting, 4, 6), VOTES, {"poses": True, "tempered": False}),
     (QUANTIZER, [(40, 3)], {"radius": 0.6, "anneal_steps": 5, "decay": 0.5, "frozen": True}),

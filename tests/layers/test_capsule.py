@@ -68,13 +68,14 @@ class Largest(TorchDispatchMode):
 )
 def test_the_fast_path_allocates_nothing_near_the_size_of_the_votes(votes, routing, options, monkeypatch):
     monkeypatch.setattr(dispatch, "CPU_BLOCK", 2**13)
+    monkeypatch.setattr(dispatch, "MOST_HELD", 2**13)
     layer, x = CapsuleLayer(votes(40, 8, 4, 32), routing(4, 32, **options)), torch.randn(64, 40, 8)
     shares = []
     for layer.fused in (True, False):
         with Largest() as largest:
             step(layer, (x,), mask=torch.rand(64, 40) < 0.9)
         shares.append(largest.entries / (64 * 40 * 4 * 32))
-    assert shares[0] <= 1 / 8
+    assert shares[0] <= 1 / 6
     assert shares[1] >= 1
 
 
@@ -143,8 +144,8 @@ def test_an_overridden_forward_is_called(x, build):
 
 def test_overridden_assignments_are_called(x):
     class Halved(SOMRouting):
-        def assignments(self, votes, mask=None):
-            return super().assignments(votes, mask) / 2
+        def assignments(self, votes, **options):
+            return super().assignments(votes, **options) / 2
 
     assert small(routing=Halved).assignments(x).max() == 0.5
 

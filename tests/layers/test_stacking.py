@@ -44,8 +44,8 @@ def trained(kind, router, stack):
     return accuracy(net, images / 255, labels)
 
 
-def test_every_router_that_can_be_hidden_is_stacked():
-    assert set(stacks.ROUTERS) == set(ROUTERS) - {"som"}
+def test_every_router_is_stacked():
+    assert set(stacks.ROUTERS) == set(ROUTERS)
 
 
 @pytest.mark.slow

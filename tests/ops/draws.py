@@ -1,11 +1,13 @@
 """Seeded random calls of the kernels, each checked against the reference in float64."""
 
+import copy
 import functools
 import math
 import random
 
 import torch
 
+from somcaps import CapsuleLayer, ReducedVotes, SharedVotes, SOMRouting
 from somcaps.ops import nearest, norms, reference
 from somcaps.ops.operators import COMPETE, ITERATE, PRODUCTS
 from somcaps.ops.resizing import RESIZE
@@ -162,6 +164,32 @@ def check_competition(seed, size=None, backend="cpp", device="cpu"):
     expected = reference.compete(*wide([x, w, centres, thetas, weights]), *options)
     for found, exact in zip(COMPETE(backend, *tensors, *options), expected, strict=True):
         assert_close(found, exact, f"seed {seed}, size {size}, options {options}")
+
+
+def check_map_step(seed):
+    """Hold the kernel of a shared map's whole step to the loop on stored votes. Soft winners have no ties."""
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    batch, count, child_dim, parents, dim = sizes(draw)
+    winners = draw.choice(["softmax", "tanh", "hard" if batch * count < 40 else "softmax"])
+    options = {name: draw.random() < 0.3 for name in ("radical", "use_win_ratio", "use_similarity")}
+    options |= {"iterations": draw.randint(1, 3), "lr": draw.choice([1.0, 0.3]), "winners": winners}
+    router = SOMRouting(
+        parents, dim, parent_norm=draw.choice(NORMS[2:]), vote_norm=draw.choice(NORMS), **options
+    )
+    votes = (
+        SharedVotes(count, child_dim, 2, dim)
+        if draw.random() < 0.3
+        else ReducedVotes(count, child_dim, parents, dim)
+    )
+    layer, x = CapsuleLayer(votes, router, backend="cpp"), torch.randn(batch, count, child_dim) * count**0.5
+    mask = torch.rand(batch, count) < 0.8 if draw.random() < 0.4 else None
+    exact = copy.deepcopy(layer).double()
+    exact.backend = "reference"
+    layer(x, mask), exact(x.double(), mask)
+    torch.testing.assert_close(router.parents.double(), exact.routing.parents, rtol=0, atol=2e-3)
+    torch.testing.assert_close(router.win_counts, exact.routing.win_counts, rtol=0, atol=winners != "hard")
+    assert router._updates == 1
 
 
 def check_norm(seed, backend="cpp", device="cpu"):

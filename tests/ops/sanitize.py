@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from somcaps.ops import cpp, library, toolchain
+from somcaps.ops import dispatch, library, toolchain
 from tests.ops import draws
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-fPIC", "-shared"]
@@ -27,16 +27,16 @@ def replay(name, folder):
     for threads in (1, 3):
         torch.set_num_threads(threads)
         for seed in range(threads, threads + SEEDS, 1 if threads == 1 else 10):
+            dispatch.MOST_HELD = 2**20 * (seed % 3 > 0)
             draws.check_rule(1000 + seed), draws.check_competition(1000 + seed), draws.check_norm(1000 + seed)
-            draws.check_nearest(1000 + seed)
+            draws.check_nearest(1000 + seed), draws.check_map_step(1000 + seed)
         draws.check_nearest(0, size=(700, 19, 300))
         for seed, size in enumerate(draws.LARGE * 2):
             draws.check_rule(threads * 10 + seed, size), draws.check_competition(seed, size)
     print(f"{name}: clean", flush=True)
     # An output one row too short must be reported, or a clean run would mean nothing.
-    short = torch.empty(15, 16)
-    library.address = lambda name, tensor, shape: (short if name == "out" else tensor).data_ptr()
-    cpp.resize(torch.ones(16, 16), "unit")
+    arrays = {"x": (torch.ones(16, 16), (16, 16)), "out": (torch.empty(15, 16), (15, 16))}
+    library.current.run("norm_forward", arrays, batch=16, dim=16, norm=3)
 
 
 def check(name, folder):

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from somcaps.ops import cpp, library, toolchain
+from somcaps.ops import cpp, dispatch, library, toolchain
 from somcaps.ops.rule import SoftRule
 from tests.conftest import ROOT, needs_cpp
-from tests.contract.support import assert_same
+from tests.contract.support import assert_near, assert_same
 from tests.ops import draws
 
 pytestmark = needs_cpp
@@ -54,8 +54,10 @@ def test_shares_keep_their_digits_however_small_and_wherever_the_logits_lie(inst
     torch.testing.assert_close(mass, logits.softmax(1), rtol=1e-5, atol=0)
 
 
-def test_the_rule_equals_the_reference(instruction_set):
-    for seed in range(150):
+@pytest.mark.parametrize("held", [0, 2**20], ids=["formed again", "held"])
+def test_the_rule_equals_the_reference(instruction_set, held, monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_HELD", held)
+    for seed in range(held, held + 100):
         draws.check_rule(seed)
     for seed, size in enumerate([(3, 20, 1, 4, 5), (3, 20, 5, 4, 1), (1, 1, 1, 1, 1)] * 4):
         draws.check_rule(seed, size)
@@ -65,6 +67,7 @@ def test_the_competition_and_the_norms_equal_the_reference(instruction_set):
     for seed in range(80):
         draws.check_competition(seed)
         draws.check_norm(seed)
+        draws.check_map_step(seed)
 
 
 @pytest.mark.slow
@@ -81,7 +84,7 @@ def test_every_output_is_written_when_threads_split_the_batch(instruction_set, t
     threads(3)
     empty = library.empty
     # Memory fresh from the system is zero, which would hide a sum into an array that was never written.
-    monkeypatch.setattr(library, "empty", lambda shape: empty(shape).fill_(torch.nan))
+    monkeypatch.setattr(library, "empty", lambda *shape: empty(*shape).fill_(torch.nan))
     for seed in range(6):
         draws.check_rule(seed, (600, 3, 16, 9, 8))  # too few children to share out
 
@@ -112,6 +115,18 @@ def test_subnormals_survive_loading_and_running():
     assert 5e-324 * len(sys.argv[:1]) > 0
 
 
+def test_held_votes_that_have_moved_off_their_alignment_are_formed_again():
+    arguments = usual()
+    *found, trail, held = cpp.iterate(*arguments)
+    shifted = torch.cat([held[:1], held])[1:]
+    by_held, anew = (
+        cpp.iterate_backward(found, [True] * 3 + [False], [trail, x], *arguments) for x in (held, shifted)
+    )
+    assert held.numel() > 0
+    for one, other in zip(by_held[:3], anew[:3], strict=True):
+        assert_near(one / other.abs().max(), other / other.abs().max(), 1e-4)
+
+
 def test_strided_inputs_are_copied():
     x, w, c, *rest = usual()
     strided = x.mT.contiguous().mT, w.repeat_interleave(2, 0)[::2], c[:1].expand_as(c)
@@ -134,7 +149,7 @@ def test_strided_inputs_are_copied():
 def test_no_pointer_is_passed_unchecked(index, spoil, name):
     arguments = list(usual())
     arguments[index] = spoil(arguments[index])
-    with pytest.raises(ValueError, match=f"^{name} must be a contiguous float32 CPU tensor of shape"):
+    with pytest.raises(ValueError, match=f"^{name} must be a CPU tensor of torch.float32 and shape"):
         cpp.iterate(*arguments)
 
 

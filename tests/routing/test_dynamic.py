@@ -89,11 +89,7 @@ def test_bad_options_are_named():
         DynamicRouting(3, 4, detach=1)
 
 
-def test_detach_holds_learnt_logits_still_under_an_overridden_assign():
-    class Own(DynamicRouting):
-        def assign(self, votes):
-            return super().assign(votes)
-
-    routing = Own(4, 5, detach=True, logits=torch.nn.Parameter(torch.randn(6, 4)))
+def test_detach_holds_learnt_logits_still():
+    routing = DynamicRouting(4, 5, detach=True, logits=torch.nn.Parameter(torch.randn(6, 4)))
     routing(torch.randn(2, 6, 4, 5, requires_grad=True)).scores.sum().backward()
     assert [parameter.grad for parameter in routing.parameters()] == [None]

@@ -72,7 +72,7 @@ def test_the_kernels_give_the_stored_steps(instruction_set, monkeypatch):
         with record() as choices:
             assert_matches(by_layer(case, backend="cpp"), case, 2e-5)
         competitions = [choice.backend for choice in choices if choice.operation == "compete"]
-        assert competitions == ["cpp"] * case["options"].get("iterations", 1)
+        assert competitions == ["cpp"] * (case["options"].get("iterations", 1) > 0)
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -1,4 +1,4 @@
-"""Sum, k-means, EM and self-attention routing against their literal references."""
+"""Sum, k-means, EM, self-attention and inverted dot-product routing against their literal references."""
 
 import pytest
 import torch
@@ -7,14 +7,16 @@ from torch.testing import assert_close
 from somcaps import (
     CapsuleLayer,
     EMRouting,
+    InvertedDotRouting,
     KMeansRouting,
     ReducedVotes,
     SelfAttentionRouting,
     SharedVotes,
     SumRouting,
+    VMFRouting,
 )
 from somcaps.functional import margin_loss, squash
-from tests.references import attention, em, kmeans
+from tests.references import attention, em, inverted_dot, kmeans
 from tests.references import sum as plain_sum
 
 F64 = torch.float64
@@ -24,6 +26,8 @@ PEERS = [SumRouting, KMeansRouting, EMRouting, SelfAttentionRouting]
 def literal(router, options, votes, present):
     if isinstance(router, SelfAttentionRouting):
         return attention.route(votes, None if router.prior is None else router.prior[present])
+    if isinstance(router, InvertedDotRouting):
+        return inverted_dot.route(votes, router.weight, router.bias, **options)
     if isinstance(router, EMRouting):
         return em.route(votes, router.beta_a, router.beta_u, **options)
     return (kmeans if isinstance(router, KMeansRouting) else plain_sum).route(votes, **options)
@@ -37,6 +41,7 @@ def literal(router, options, votes, present):
         *[(kind, {}) for kind in PEERS],
         (KMeansRouting, {"iterations": 1}),
         (KMeansRouting, {"iterations": 2, "similarity": "dot"}),
+        *[(InvertedDotRouting, {"iterations": count}) for count in (1, 3)],
         (EMRouting, {"iterations": 1}),
         (EMRouting, {"iterations": 2, "inverse_temperature": 0.4, "min_variance": 0.05}),
         (EMRouting, {"tempered": False}),
@@ -62,6 +67,18 @@ def test_values_gradients_and_assignments_equal_the_reference(kind, options, chi
     assert_close(found, expected)
     inputs, seeds = [x, *layer.parameters()], [torch.randn_like(out) for out in found]
     assert_close(torch.autograd.grad(found, inputs, seeds), torch.autograd.grad(expected, inputs, seeds))
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch", "reference"])
+@pytest.mark.parametrize("router", [KMeansRouting(3, 2, similarity="dot"), VMFRouting(3, 2, iterations=4)])
+def test_a_parent_whose_couplings_all_underflow_keeps_its_direction(router, backend):
+    # At first the last parent loses both votes by hundreds. The direction of its likelier vote then wins it.
+    votes = torch.tensor([[[500.0, 0], [0, 100], [600, 0]], [[100, 0], [0, 900], [-600, 300]]])
+    layer = CapsuleLayer(ReducedVotes(2, 1, 3, 2), router, backend=backend)
+    layer.votes.weight.data = votes.permute(1, 2, 0).unsqueeze(-1)
+    x = torch.ones(1, 2, 1)
+    assert_close(layer.assignments(x)[0], torch.tensor([[0.0, 0, 1], [0, 1, 0]]))
+    assert layer(x).scores[0, 2] > 0.99
 
 
 @pytest.mark.parametrize("kind", PEERS)

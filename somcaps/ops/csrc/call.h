@@ -19,9 +19,11 @@ struct Call {
   // A SoftRule; see somcaps/ops/rule.py.
   Index steps, move_norm, capsule_norm, accumulate, summed, cosine, detach, own_parents;
   Index shared, winners, ranks, use_similarity;  // a competition
+  Index radical, use_win_ratio;                  // and the map's update, which also has steps and a move_norm
+  Index skipped;                                 // set if that update was not stored
   Index gaps, wide;  // of a search: whether NaN is skipped, and whether x and c hold doubles
   Index threads;
-  double rate, sharpness;
+  double rate, sharpness, reach;
   Fork fork;
   float* workspace;
   const float* x;          // (B, I, Di)
@@ -34,12 +36,15 @@ struct Call {
   const float* grad_mass;  // (B, J)
   float* out;
   float* mass;
-  float* trail;  // (steps, B, J, D): the parents of each step, which the backward pass reads
-  float* sums;   // likewise, what each step's move or capsules are the norm of
+  float* trail;  // (2, steps, B, J, D): the parents of each step, then its sums, for the backward pass
+  float* held;   // (D + steps, B, J, I rounded up to 16), in an order of the kernels' own, and aligned
   float* grad_x;
   float* grad_w;
   float* grad_c;  // (B, J, D), whatever the shape of c, and as if c had its norm already
   float* grad_weights;
+  float* map;         // (J, D)
+  Index* win_counts;  // (J)
+  Index* updates;     // how often the map has moved
 };
 
 // Each returns how many floats of workspace it needs, and runs only if it has been given them or needs none.
@@ -47,6 +52,7 @@ extern "C" {
 Index somcaps_rule_forward(const Call* call);
 Index somcaps_rule_backward(const Call* call);
 Index somcaps_compete(const Call* call);
+Index somcaps_map_step(Call* call);
 Index somcaps_nearest(const Call* call);
 Index somcaps_norm_forward(const Call* call);
 Index somcaps_norm_backward(const Call* call);

@@ -15,9 +15,10 @@ struct Work {
   bool sums = false;     // whether the first step adds up its votes: times A forward, and times ds backward
   bool tally = false;    // whether it adds up A
   bool last = false;     // whether it finds the gradients of the children, the matrices and the weights
-  bool holding = false;  // whether all the votes are in `held`, (J, vectors, B, D)
-  bool formed = false;   // whether an earlier pass has put them there
-  Vec* held = nullptr;
+  Vec* votes = nullptr;  // all of them, (vectors, J, B, D), if they are few enough to hold
+  Vec* shares =
+      nullptr;          // likewise these steps' couplings, (steps, vectors, J, B), unless votes are measured
+  bool formed = false;  // whether an earlier pass has put the votes there
 };
 
 class Couplings {
@@ -70,8 +71,14 @@ class Couplings {
   Index cell(Index j, Index t, Index b = 0) const { return (j * tile.max_vectors + t) * S + b; }
   bool soft(Index step) const { return step > 0 || work.opening != kNoParents; }
 
-  // The terms whose products with the votes the backward pass needs. One with g gives the gradient of a
-  // coupling, of a weight, or of a length.
+  // Where the block's first sample lies in what is held.
+  Index held(Index j, Index t) const { return ((tile.first + t) * J + j) * call.batch + tile.sample; }
+  Vec* shares(Index step, Index j, Index t) const {
+    return work.shares + step * ceil_div(call.children, kLanes) * J * call.batch + held(j, t);
+  }
+
+  // The terms whose products with the votes the backward pass needs. One with c gives the couplings again,
+  // and one with g the gradient of a coupling, of a weight, or of a length.
   Range compared() const {
     const bool by_g = stretched || call.grad_weights;
     return {soft(0) ? 0 : by_g ? 1 : 2, call.detach && !by_g ? 1 : 2 * work.steps};
@@ -85,6 +92,8 @@ class Couplings {
     for (Index t = 0; t < tile.vectors; ++t) {
       Vec* const out = factors + cell(0, t);
       couple(0, t, out, cell(1, 0));
+      for (Index j = 0; work.shares && j < J; ++j)
+        for (Index b = 0; b < tile.samples; ++b) shares(0, j, t)[b] = out[cell(j, 0, b)];
       if (call.weights || tile.present(t) < kLanes)
         for (Index j = 0; j < J; ++j)
           for (Index b = 0; b < tile.samples; ++b) out[cell(j, 0, b)] *= tile.weight(t, b);
@@ -96,7 +105,7 @@ class Couplings {
     if (measured && work.last) clear(radial, cells);
     for (Index t = 0; t < tile.vectors; ++t)
       for (Index step = 0; step < work.steps; ++step) {
-        couple(step, t, a, S);
+        if (!work.shares) couple(step, t, a, S);
         measured ? through_softmax<true>(step, t, grad_c) : through_softmax<false>(step, t, grad_c);
       }
   }
@@ -126,17 +135,18 @@ class Couplings {
     if (soft || bias) softmax(out, stride, out, stride, J, count, 1, peaks, sums);
   }
 
-  // Turn a step's products with c and g into their factors, given its couplings in `a`.
+  // Turn a step's products with c and g into their factors, given its couplings.
   template <bool Measured>
   void through_softmax(Index step, Index t, float* grad_c) {
-    const Index count = tile.samples, J = this->J, S = this->S;
+    const Index count = tile.samples, J = this->J;
     const bool soft = this->soft(step), through = soft && !call.detach,
                stretched = Measured && this->stretched;
     const bool by_g = through || stretched || call.grad_weights;
     const float* const grad_mass = Measured && call.euclidean ? call.grad_mass : nullptr;
     const float sharpness = float(call.sharpness);
     Vec *const of_c = term(2 * step).cells, *const of_g = term(2 * step + 1).cells, *const means = sums;
-    const Vec *const a = this->a, *const weights = &tile.weight(t, 0);
+    const Vec *const a = work.shares ? shares(step, 0, t) : this->a, *const weights = &tile.weight(t, 0);
+    const Index down = work.shares ? call.batch : S;
     const auto by_coupling = [&](Index at, Index j, Index b) LAMBDA {
       const Vec product = stretched ? of_g[at] * stretches[at].gain : of_g[at];
       return grad_mass ? product + grad_mass[(tile.sample + b) * J + j] : product;
@@ -144,13 +154,13 @@ class Couplings {
     clear(means, count);
     for (Index j = 0; by_g && j < J; ++j)
       for (Index b = 0, at = cell(j, t); b < count; ++b, ++at)
-        means[b] += a[j * S + b] * by_coupling(at, j, b);
+        means[b] += a[j * down + b] * by_coupling(at, j, b);
     for (Index b = 0; work.last && call.grad_weights && b < count; ++b)
       unpack(call.grad_weights + (tile.sample + b) * call.children + tile.child(t), means + b,
              tile.present(t), 1, step > 0);
     for (Index j = 0; j < J; ++j)
       for (Index b = 0, at = cell(j, t); b < count; ++b, ++at) {
-        Vec coupling = a[j * S + b] * weights[b];
+        Vec coupling = a[j * down + b] * weights[b];
         Vec ds = through ? sharpness * coupling * (by_coupling(at, j, b) - means[b]) : Vec{};
         if constexpr (Measured) {
           const Stretch& s = stretches[at];

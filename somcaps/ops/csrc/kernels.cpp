@@ -1,6 +1,6 @@
 // The one translation unit. It is built once for each instruction set, each time into a library of its own,
 // so that the linker cannot hand code for one to another.
-#include "compete.h"
+#include "map_step.h"
 #include "nearest.h"
 #include "norms.h"
 #include "rule.h"
@@ -12,6 +12,7 @@
 EXPORT Index somcaps_rule_forward(const Call* call) { return Rule(*call, false).run(); }
 EXPORT Index somcaps_rule_backward(const Call* call) { return Rule(*call, true).run(); }
 EXPORT Index somcaps_compete(const Call* call) { return compete(*call); }
+EXPORT Index somcaps_map_step(Call* call) { return map_step(*call); }
 EXPORT Index somcaps_nearest(const Call* call) {
   return (call->wide ? nearest<double> : nearest<float>)(*call);
 }

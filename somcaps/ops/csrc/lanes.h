@@ -60,27 +60,27 @@ INLINE void clear(Vec* to, Index count) {
   for (Index at = 0; at < count; ++at) to[at] = Vec{};
 }
 
-// to[d] += the total over lanes of term(d), for d below `count`.
-template <class Term>
-INLINE void add_totals(float* to, Index count, Term term) {
+// to[d] += the total over lanes of entry(d), for d below `count`.
+template <class Entry>
+INLINE void add_totals(float* to, Index count, Entry entry) {
   Index d = 0;
   for (; kLanes > 4 && d + kLanes <= count; d += kLanes) {
     Vec parts[kQuads];
     UNROLL for (int q = 0; q < kQuads; ++q) {
       Vec sums[4];
-      term(d + 4 * q, sums);
+      entry(d + 4 * q, sums);
       parts[q] = quad_totals(sums);
     }
     *(Loose*)(to + d) += fold_each(parts);
   }
   for (; d + 4 <= count; d += 4) {
     Vec sums[4];
-    term(d, sums);
+    entry(d, sums);
     store_quad(to + d, load_quad(to + d) + totals(sums));
   }
   for (; d < count; ++d) {
     Vec sums[1];
-    term(d, sums);
+    entry(d, sums);
     to[d] += total(sums[0]);
   }
 }

@@ -33,10 +33,10 @@ class Pass : Couplings {
   Pass(const Call& call, const Work& work, Arena& arena, const Blocking& blocking)
       : Couplings(call, work, arena,
                   Tile(call, arena, blocking.vectors, blocking.samples, blocking.resident)),
-        folded(!work.backward && !measured && work.opening != kOwn && !work.holding),
-        keep(work.holding || (blocking.keep && !folded && (work.sums || measured))),
+        folded(!work.backward && !measured && work.opening != kOwn && !work.votes),
+        keep(work.votes || (blocking.keep && !folded && (work.sums || measured))),
         hold(blocking.resident && blocking.samples < call.batch),
-        v(arena.take<Vec>(folded || work.holding ? 0 : (keep ? J : 1) * blocking.vectors * S * D)),
+        v(arena.take<Vec>(folded || work.votes ? 0 : (keep ? J : 1) * blocking.vectors * S * D)),
         seen(arena.take<Vec>(folded ? J * blocking.vectors * Di : 0)),
         dv(arena.take<Vec>(work.last ? S * D : 0)),
         dx(arena.take<Vec>(work.last ? blocking.vectors * S * Di : 0)),
@@ -48,7 +48,7 @@ class Pass : Couplings {
     for (Index t = vectors.begin; t < vectors.end; t += tile.vectors) {
       tile.move_to(t, vectors.end);
       for (Index b = samples.begin; b < samples.end; b += tile.samples) {
-        tile.load_samples(b, samples.end);
+        tile.load_samples(b, samples.end, !work.formed || work.last);
         if (!work.backward)
           forward(by_parent, tally);
         else
@@ -61,6 +61,8 @@ class Pass : Couplings {
   const bool folded;  // whether parents that all samples share are folded into the matrices
   const bool keep;
   const bool hold;  // whether the gradients of the matrices add up here over the blocks, or in the output
+  // Between the terms that are compared, which are the g alone if the couplings are held.
+  const Index every = work.backward && work.shares ? 2 : 1;
   Vec* const v;     // (J or 1, vectors, S, D): the votes
   Vec* const seen;  // (J, vectors, Di): W' c
   Vec* const dv;
@@ -70,7 +72,7 @@ class Pass : Couplings {
 
   Vec* grad_matrix(Index t, Index j) const { return dw + ((hold ? j : 0) * tile.max_vectors + t) * D * Di; }
   Vec* votes(Index j, Index t) const {
-    if (work.holding) return work.held + (j * ceil_div(call.children, kLanes) + tile.first + t) * S * D;
+    if (work.votes) return work.votes + held(j, t) * D;
     return v + cell(keep ? j : 0, t) * D;
   }
 
@@ -113,11 +115,13 @@ class Pass : Couplings {
 
   // Form the votes, measure them, and take their products with the terms from `first` to `end`.
   void compare(Index first, Index end) {
+    first += every == 2 && first % 2 == 0;
     for (Index j = 0; j < J; ++j) {
       if (!work.formed) tile.load_matrix(j);
       if (first >= end && !measured && !keep) continue;
       for (Index t = 0; !work.formed && t < tile.vectors; ++t) tile.form(t, j, Into{votes(j, t), D});
-      by_fours(first, end, [&](auto count, Index from) LAMBDA {
+      by_fours(0, ceil_div(end - first, every), [&](auto count, Index done) LAMBDA {
+        const Index from = first + every * done;
         for (Index t = 0; t + 1 < tile.vectors; t += 2) dots<count, 2>(from, j, t);
         if (tile.vectors % 2) dots<count, 1>(from, j, tile.vectors - 1);
       });
@@ -137,12 +141,13 @@ class Pass : Couplings {
   INLINE void dots(const Term (&terms)[N], Index j, Index t, Index b) const {
     const Index D = this->D, down = J * D, row = b * down + j * D, at = cell(j, t, b), S = this->S;
     const Vec* const vote = votes(j, t) + b * D;
+    const Index apart = work.votes ? J * call.batch : S;
     Vec sums[N][Samples][Vectors] = {};
     for (Index d = 0; d < D; ++d) {
       UNROLL for (int m = 0; m < Samples; ++m) {
         UNROLL for (int n = 0; n < N; ++n) {
           const Vec entry = splat(terms[n].rows[row + m * down + d]);
-          UNROLL for (int u = 0; u < Vectors; ++u) sums[n][m][u] += entry * vote[(u * S + m) * D + d];
+          UNROLL for (int u = 0; u < Vectors; ++u) sums[n][m][u] += entry * vote[(u * apart + m) * D + d];
         }
       }
     }
@@ -156,7 +161,7 @@ class Pass : Couplings {
   __attribute__((noinline)) void dots(Index first, Index j, Index t) const {
     constexpr int kSamples = N * Vectors > 4 ? 1 : N * Vectors > 2 ? 2 : 3;
     Term terms[N];
-    UNROLL for (int n = 0; n < N; ++n) terms[n] = term(first + n);
+    UNROLL for (int n = 0; n < N; ++n) terms[n] = term(first + every * n);
     Index b = 0;
     for (; b + kSamples <= tile.samples; b += kSamples) dots<N, kSamples, Vectors>(terms, j, t, b);
     for (; b < tile.samples; ++b) dots<N, 1, Vectors>(terms, j, t, b);
@@ -189,12 +194,13 @@ class Pass : Couplings {
   void gather(float* to, Index j) const {
     const Index count = tile.vectors, samples = tile.samples, D = this->D, S = this->S, stride = J * D;
     const Vec *factor = factors + cell(j, 0), *vote = votes(j, 0);
+    const Index apart = (work.votes ? J * call.batch : S) * D;
     to += (tile.sample * J + j) * D;
     for (Index b = 0; b < samples; ++b, ++factor, vote += D, to += stride)
       add_totals(to, D, [=](Index d, auto& sums) LAMBDA {
         UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] = factor[0] * vote[d + k];
         for (Index t = 1; t < count; ++t) {
-          UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] += factor[t * S] * vote[t * S * D + d + k];
+          UNROLL for (int k = 0; k < COUNT(sums); ++k) sums[k] += factor[t * S] * vote[t * apart + d + k];
         }
       });
   }

@@ -2,7 +2,8 @@
 //
 // Forward, each step is one pass over the votes and a move. Backward, each step but the first is one pass,
 // which finds the gradient of its parents. A last pass takes all the steps together, so the children and the
-// matrices are multiplied by the votes' gradient once, and nothing as large as the couplings is stored.
+// matrices are multiplied by the votes' gradient once. Each pass forms its votes again, unless the caller
+// gives room to hold them and the couplings from the forward pass on.
 #pragma once
 
 #include "norms.h"
@@ -19,6 +20,7 @@ class Rule {
         grid(call, double(call.batch + 4) * double(matrices)),
         arena(call.workspace),
         each(call, arena, rows),
+        sums(at(call.trail, call.steps * plane)),
         won(arena.take<float>(backward ? call.steps * plane : 0)),
         later(arena.take<float>(backward && call.steps > 1 ? (call.accumulate + !!call.grad_c) * plane : 0)) {
   }
@@ -40,6 +42,7 @@ class Rule {
   const Grid grid;
   Arena arena;
   const EachRows each;
+  float* const sums;   // what each step's move or capsules are the norm of
   float* const won;    // the gradient of what each step has won, and before that, of the next step's parents
   float* const later;  // that of all later parents, if they accumulate; and of the moves' start
   Index most_scratch = 0;
@@ -54,7 +57,7 @@ class Rule {
   // Make one pass. `by_parent` (B, J, D) and `tally` (B, J) are sums over the children.
   void pass(const Work& work, float* by_parent, float* tally) {
     Arena shared = arena, counter(nullptr);
-    const Summed sums(shared, by_parent, work.sums ? plane : 0, grid.across);
+    const Summed added(shared, by_parent, work.sums ? plane : 0, grid.across);
     const Summed tallies(shared, tally, work.tally ? rows : 0, grid.across);
     const Summed grad_w(shared, call.grad_w, work.last && call.grad_w ? matrices : 0, grid.down);
     const Blocking blocking(call, grid, work);
@@ -68,15 +71,19 @@ class Rule {
       Arena own(call.workspace, shared.used() + worker * counter.used());
       Pass(call, work, own, blocking)
           .run(share_of(grid.vectors, across, grid.across), share_of(call.batch, down, grid.down),
-               sums.copy(across), tallies.copy(across), grad_w.copy(down));
+               added.copy(across), tallies.copy(across), grad_w.copy(down));
     });
-    sums.finish(call), tallies.finish(call), grad_w.finish(call);
+    added.finish(call), tallies.finish(call), grad_w.finish(call);
   }
 
   // The steps from `first` to `last`, as a pass takes them.
   Work steps(Index first, Index last) const {
     const Opening opening = first > 0 || call.own_parents ? kOwn : call.c ? kShared : kNoParents;
-    return {last - first + 1, opening, at(call.trail, first * plane), at(won, first * plane)};
+    Work work{last - first + 1, opening, at(call.trail, first * plane), at(won, first * plane)};
+    work.votes = reinterpret_cast<Vec*>(call.held), work.formed = call.held && (backward || first > 0);
+    if (call.held && !call.norm && !call.euclidean)
+      work.shares = work.votes + (plane + first * rows) * grid.vectors;
+    return work;
   }
 
   void go_forward() {
@@ -88,21 +95,17 @@ class Rule {
       on_rows([&](const Rows& r) {
         r.read(r.v, call.trail), r.normalize(call.move_norm), r.write(call.trail, r.v);
       });
-    // The votes of a few samples are far smaller than the matrices, which are then read only once.
-    const bool hold = call.steps > 1 && grid.down == 1 && 2 * call.batch <= least(call.child_dim, 16);
-    Vec* const held = arena.take<Vec>(hold ? plane * grid.vectors : 0);
     for (Index step = 0; step < call.steps; ++step) {
       Work work = steps(step, step);
-      work.holding = hold, work.held = held, work.formed = hold && step > 0;
       work.sums = true, work.tally = call.euclidean;
-      pass(work, at(call.sums, step * plane), call.mass);
+      pass(work, at(sums, step * plane), call.mass);
       on_rows([&](const Rows& r) { step + 1 < call.steps ? move(r, step) : finish(r); });
     }
   }
 
   // c = normalize(start + rate * won), plus the last c if they accumulate.
   void move(const Rows& r, Index step) const {
-    float *const sums = call.sums + step * plane, *const parents = call.trail + step * plane;
+    float *const sums = this->sums + step * plane, *const parents = call.trail + step * plane;
     r.read(r.v, sums), r.read(r.g, call.trail);
     for (Index d = 0; d < r.dim; ++d) r.v[d] = r.g[d] + float(call.rate) * r.v[d];
     r.write(sums, r.v), r.normalize(call.move_norm);
@@ -112,29 +115,29 @@ class Rule {
   }
 
   void finish(const Rows& r) const {
-    r.read(r.v, call.sums + (call.steps - 1) * plane);
+    r.read(r.v, sums + (call.steps - 1) * plane);
     const Vec length = r.normalize(call.capsule_norm);
     r.write(call.out, r.v);
     if (!call.euclidean) r.write_one(call.mass, length);
   }
 
   void go_backward() {
-    const Index last = call.steps - 1;  // with `detach`, the caller passes the last step alone
+    const Index last = call.steps - 1, first = call.detach ? last : 0;
     on_rows([&](const Rows& r) { finish_backward(r, won + last * plane); });
-    for (Index step = last; step > 0; --step) {
+    for (Index step = last; step > first; --step) {
       Work work = steps(step, step);
       work.backward = work.sums = true;
       pass(work, won + (step - 1) * plane, nullptr);
       on_rows([&](const Rows& r) { move_backward(r, step - 1); });
     }
-    Work work = steps(0, last);
+    Work work = steps(first, last);
     work.backward = work.last = true, work.sums = call.grad_c && !call.detach;
     pass(work, call.grad_c, nullptr);
     if (call.grad_c) on_rows([&](const Rows& r) { start_backward(r); });
   }
 
   void finish_backward(const Rows& r, float* to) const {
-    r.read(r.v, call.sums + (call.steps - 1) * plane);
+    r.read(r.v, sums + (call.steps - 1) * plane);
     call.grad_out ? r.read(r.g, call.grad_out) : clear(r.g, r.dim);
     r.through(call.capsule_norm, call.grad_mass && !call.euclidean ? r.read_one(call.grad_mass) : Vec{});
     r.write(to, r.g);
@@ -142,7 +145,7 @@ class Rule {
 
   // From the gradient of the next step's parents to that of what this step has won.
   void move_backward(const Rows& r, Index step) const {
-    r.read(r.g, won + step * plane), r.read(r.v, call.sums + step * plane);
+    r.read(r.g, won + step * plane), r.read(r.v, sums + step * plane);
     if (call.accumulate) r.write(later, r.g, step + 2 < call.steps), r.read(r.g, later);
     r.through(call.move_norm);
     if (call.grad_c) r.write(anchored(), r.g, step + 2 < call.steps);

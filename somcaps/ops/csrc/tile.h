@@ -78,21 +78,23 @@ struct Tile {
                least(32, ceil_div(16 * kLanes, most(samples, 1))));
   }
 
-  void load_samples(Index from, Index end) {
+  // A pass over votes that are held needs only the weights, and not the `children`.
+  void load_samples(Index from, Index end, bool children = true) {
     sample = from, samples = least(max_samples, end - from), ++blocks;
     Vec lane{};
     for (int l = 0; l < kLanes; ++l) lane[l] = float(l);
     for (Index b = 0; b < samples; ++b) {
-      look_ahead(call.x, from + b, end);
+      if (children) look_ahead(call.x, from + b, end);
       for (Index t = 0; t < vectors; ++t) {
-        pack(children(t) + b * Di, call.x + offset(from + b, t), present(t), Di);
+        if (children) pack(this->children(t) + b * Di, call.x + offset(from + b, t), present(t), Di);
         if (call.weights)
           pack(&weight(t, b), call.weights + (from + b) * call.children + child(t), present(t), 1);
         else
           weight(t, b) = select(lane < float(present(t)), splat(1), Vec{});
       }
     }
-    want_samples(ahead[Ahead::kChildren], call.x, from + samples, least(max_samples, end - from - samples));
+    if (children)
+      want_samples(ahead[Ahead::kChildren], call.x, from + samples, least(max_samples, end - from - samples));
   }
 
   // The inverse of `load_samples`, for a gradient that lies as the children do.
