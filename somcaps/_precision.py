@@ -24,6 +24,11 @@ def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def sent(x: Tensor, device: torch.device) -> Tensor:
+    """Return ``x`` on a device, in float32 if it is float64 and the device has none."""
+    return (x.float() if x.dtype == torch.float64 and device.type in NO_FLOAT64 else x).to(device)
+
+
 def autocasting(device: torch.device) -> bool:
     """Return whether autocast is on for this kind of device."""
     return device.type not in ("meta", "lazy") and torch.is_autocast_enabled(device.type)

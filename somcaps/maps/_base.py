@@ -21,6 +21,7 @@ from torch import distributed as dist
 
 from somcaps._checks import check_choice, check_flag, check_int, check_number
 from somcaps._options import optional
+from somcaps._precision import NO_FLOAT64, sent
 from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap
 from somcaps.maps import _clusters, _pipelines, _routers, _storage, _tables
 from somcaps.maps._points import Points, is_pandas, is_polars
@@ -40,12 +41,12 @@ def _tensor(x: Any) -> Any:
     """Return a fitted attribute as a tensor that can be worked on. An array may be read-only."""
     if isinstance(x, np.ndarray):
         return torch.from_numpy(x.copy())
-    return x.cpu() if isinstance(x, Tensor) and x.device.type == "mps" else x
+    return x.cpu() if isinstance(x, Tensor) and x.device.type in NO_FLOAT64 else x
 
 
 def _like(other: Any, x: Tensor | None) -> Any:
     """Return ``x`` beside ``other`` if that is a tensor, and else as an array."""
-    return None if x is None else x.to(other.device) if torch.is_tensor(other) else x.cpu().numpy()
+    return None if x is None else sent(x, other.device) if torch.is_tensor(other) else x.cpu().numpy()
 
 
 def _plain(option: Any) -> Any:

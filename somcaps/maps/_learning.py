@@ -15,6 +15,7 @@ from somcaps.maps._points import Points
 from somcaps.maps._ranks import Ranks
 from somcaps.maps._search import Search
 from somcaps.maps.adapter import Map
+from somcaps.ops.pairs import exact_matmul
 
 # The map is put in order on a sample: so many points for each node, within these bounds.
 _PER_NODE, _FEWEST_POINTS, _MOST_ENTRIES = 16, 8192, 2**24
@@ -87,8 +88,8 @@ def ordered(
         # Neither a gap nor the Manhattan distance survives a change of axes, but wide points need one.
         bound = sample.gaps or som.metric == "manhattan"
         turned = points.shape[1] > _AXES or not bound
-        seen = Points(filled @ axes if turned else points)
-        nodes = (nodes @ axes if turned else nodes + centre).double()
+        seen = Points(exact_matmul(filled, axes) if turned else points)
+        nodes = (exact_matmul(nodes, axes) if turned else nodes + centre).double()
     seen.weights, seen.gaps = sample.weights, sample.gaps and not turned
     sheet = Map(nodes, som.shape, som.topology, som.wrap, "euclidean" if turned else som.metric)
     widest = max(som.shape) / (6 if som.wrap else 3)

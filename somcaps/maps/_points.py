@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from somcaps._precision import NO_FLOAT64
+
 #: The most entries and the most rows in a chunk. A CPU wants them in its cache, and a GPU few launches.
 CHUNK = {"cpu": (2**21, 2**16), "other": (2**24, 2**20)}
 
@@ -99,7 +101,7 @@ class Points:
         self.is_tensor = isinstance(values, Tensor)
         self.home: torch.device = values.device if self.is_tensor else torch.device("cpu")
         self.device = device or self.home
-        if self.device.type == "mps":  # Apple's GPUs have no float64
+        if self.device.type in NO_FLOAT64:
             self.device = torch.device("cpu")
         self.gaps = False
         self.weights: Tensor | None = None
@@ -160,7 +162,8 @@ class Points:
 
     def collect(self, parts: Iterable[tuple[slice, Tensor]], dtype: torch.dtype, *shape: int) -> Tensor:
         """Join a result for each chunk. A table of them could fill a GPU, so that goes home in parts."""
-        found = torch.empty(self.count, *shape, dtype=dtype, device=self.home if shape else self.device)
+        place = self.home if shape and self.home.type not in NO_FLOAT64 else self.device
+        found = torch.empty(self.count, *shape, dtype=dtype, device=place)
         for rows, part in parts:
             found[rows] = part
         return found

@@ -11,6 +11,7 @@ from somcaps.maps._points import Points
 from somcaps.maps.adapter import Map
 from somcaps.ops.nearest import Distance, lowest, nearest
 from somcaps.ops.norms import rescale
+from somcaps.ops.pairs import exact_matmul
 
 # A squared distance under this share of the point's squared length has lost digits, even in float64.
 _CANCELLED = 1e-6
@@ -92,16 +93,16 @@ class Search:
     def _similarities(self, chunk: Tensor, nodes: Tensor) -> Tensor:
         with no_autocast(chunk.device):
             if not self.data.gaps:
-                return chunk @ nodes.t()
-            sizes = ((~chunk.isnan()).to(chunk.dtype) @ nodes.square().t()).sqrt()
-            return chunk.nan_to_num() @ nodes.t() / sizes.clamp_min(1e-30)
+                return exact_matmul(chunk, nodes.t())
+            sizes = exact_matmul((~chunk.isnan()).to(chunk.dtype), nodes.square().t()).sqrt()
+            return exact_matmul(chunk.nan_to_num(), nodes.t()) / sizes.clamp_min(1e-30)
 
     def table(self, chunk: Tensor) -> Tensor:
         """Return `distances` between all pairs, ``(points, J)``."""
         chunk, nodes = chunk.double(), self.nodes.double()
         if self.map.metric == "cosine":
             return (1 - self._similarities(chunk, nodes)).clamp_min(0)
-        centre, present = nodes.median(0).values, (~chunk.isnan()).double()
+        centre, present = nodes.sort(0).values[(len(nodes) - 1) // 2], (~chunk.isnan()).double()
         centred, scale = rescale(nodes - centre, (0, 1))
         points, share = ((chunk - centre) / scale).nan_to_num(), present.mean(1, keepdim=True)
         if self.map.metric == "manhattan":

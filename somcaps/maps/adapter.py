@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from somcaps._precision import sent
 from somcaps.functional import normalize
 from somcaps.functional.lattice import Topology
 from somcaps.layers.quantizer import SOMQuantizer
@@ -107,7 +108,7 @@ class Map:
         """Return a result in the form that goes with the points."""
         if not self.estimator:
             return found
-        return found.to(data.home) if data.is_tensor else found.cpu().numpy()
+        return sent(found, data.home) if data.is_tensor else found.cpu().numpy()
 
 
 def check_columns(data: Points, fitted: Sequence[Any]) -> None:

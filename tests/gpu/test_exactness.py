@@ -13,6 +13,7 @@ from somcaps.ops.nearest import nearest
 from somcaps.ops.pairs import exact_matmul
 from tests.gpu.rounding import precision, rounding
 from tests.maps.accelerator import accelerator
+from tests.maps.tables import SelfOrganizingMap
 
 
 @pytest.fixture(autouse=True)
@@ -110,3 +111,15 @@ def test_the_newer_settings_are_read(everywhere, on_cuda, tf32, rounds):
     finally:
         backends.fp32_precision = "none"
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(("metric", "gaps"), [("euclidean", False), ("cosine", True)])
+def test_the_estimator_fits_the_same_map(metric, gaps):
+    X = torch.randn(300, 12) + 3
+    X[::7, 0] = torch.nan if gaps else X[::7, 0]
+    plain = SelfOrganizingMap((3, 4), metric=metric, random_state=0).fit(X)
+    with rounding("medium", X.device):
+        som = SelfOrganizingMap((3, 4), metric=metric, random_state=0).fit(X)
+        found = plain.predict(X)
+    assert torch.equal(found, plain.predict(X))
+    assert torch.equal(som.labels_, plain.labels_)
