@@ -114,7 +114,7 @@ def report() -> None:
         cells = []
         for name, (key, digits) in product(("mnist", "fashion-mnist"), (("accuracy", 1), ("error", 3))):
             values = column(f"{part}/{name}/{head}/", key)
-            cells.append(f"{statistics.median(values):.{digits}f}" if len(values) == 3 else "")
+            cells.append(f"{statistics.median(values):.{digits}f}" if values else "")
         print(f"| {part} | {head} | {' | '.join(cells)} |")
     print(f"\n| children | rate | {' | '.join(PAIR)} |")
     for children, rate in product(GRIDS, RATES):
@@ -134,7 +134,8 @@ def main() -> None:
         data[name] = split.images / 255, split.labels
     if "short" in args.only:
         for head, name, seed in product(HEADS, data, range(3)):
-            once(PATH, f"short/{name}/{head}/{seed}", partial(train, data[name], head, seed, SHORT))
+            if name == "mnist" or head in PAIR:
+                once(PATH, f"short/{name}/{head}/{seed}", partial(train, data[name], head, seed, SHORT))
     if "survival" in args.only:
         for head, children, rate, seed in product(PAIR[::-1], GRIDS, RATES, range(SEEDS)):
             run = partial(train, data["fashion-mnist"], head, seed, 100, rate, children)

@@ -4,7 +4,7 @@ A block stays in the cache, and the backward pass computes it again, so no inter
 the batch is last: children x ``(I, Di, B)``, parents c ``(J, D, B)`` and couplings a ``(I, J, B)``.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,44 +30,38 @@ def _first(x: Tensor | None) -> Any:
     return None if x is None else x.permute(2, 0, 1)
 
 
-class _Block:
-    """Some of the children, their matrices, and two tensors ``(J, children, Di, B)`` to work in."""
-
-    def __init__(self, part: slice, x: Tensor, w: Tensor, scratch: Tensor) -> None:
-        self.part, self.x, self.w = part, x[part], w[:, :, part].flatten(2)
-        spaces = scratch[:, : len(w) * self.x.numel()].unflatten(1, (len(w), *self.x.shape))
-        self._wide, self._spare = spaces[0], spaces[-1]
-
-    def pull(self, c: Tensor) -> Tensor:
-        """Return the parents as each child sees them, W' c."""
-        torch.bmm(self.w.mT, c, out=self._wide.flatten(1, 2))
-        return self._wide
-
-    def compare(self, pulled: Tensor, out: Tensor) -> None:
-        """Write the products of the children with what `pull` gave."""
-        out[self.part] = torch.mul(pulled, self.x, out=self._spare).sum(2).transpose(0, 1)
-
-    def collect(self, pulled: Tensor, a: Tensor, out: Tensor) -> None:
-        """Write the weighted sum over parents of what `pull` gave, using that up."""
-        torch.sum(pulled.mul_(a[self.part].transpose(0, 1).unsqueeze(2)), 0, out=out[self.part])
-
-    def spread(self, a: Tensor) -> Tensor:
-        """Return the children as each parent weighs them, ``(J, children * Di, B)``."""
-        return torch.mul(a[self.part].transpose(0, 1).unsqueeze(2), self.x, out=self._wide).flatten(1, 2)
-
-    def outer(self, c: Tensor, spread: Tensor, out: Tensor) -> None:
-        """Write the gradient of the matrices, from what `spread` gave."""
-        out[:, :, self.part] = torch.bmm(c, spread.mT).unflatten(2, self.x.shape[:2])
-
-
-def _blocks(x: Tensor, w: Tensor, spaces: int = 1) -> Iterator[_Block]:
-    parts = cut(len(x), len(w) * x[0].numel(), x.device)
-    scratch = x.new_empty(spaces, len(w) * x[parts[0]].numel())
-    return (_Block(part, x, w, scratch) for part in parts)
-
-
 def _blanks(needs: Needs, *tensors: Any) -> list[Any]:
     return [x.new_empty(x.shape) if needed else None for x, needed in zip(tensors, needs, strict=True)]
+
+
+def _derivatives(x: Tensor, w: Tensor, c: Any, a: Any, needs: Needs) -> list[Any]:
+    """Return the derivatives of the sum of ``a * (W x . c)`` by x, W, c and a, where they are needed.
+
+    That by a is the similarity, and that by c the weighted sum. With a gradient for a or c, the rest follow.
+    """
+    x, c, a = _last(x), None if c is None else _last(c), None if a is None else a.contiguous()
+    by_x, by_w = _blanks(needs[:2], x, w)
+    by_c = x.new_zeros(*w.shape[:2], x.shape[2]) if needs[2] else None
+    by_a = x.new_empty(len(x), len(w), x.shape[2]) if needs[3] else None
+    parts = cut(len(x), len(w) * x[0].numel(), x.device)
+    scratch = x.new_empty(1 + (needs[0] and needs[3]), len(w) * x[parts[0]].numel())
+    for part in parts:
+        children, matrices = x[part], w[:, :, part].flatten(2)
+        spaces = scratch[:, : len(w) * children.numel()].unflatten(1, (len(w), *children.shape))
+        wide, shares = spaces[0], 0 if a is None else a[part].transpose(0, 1).unsqueeze(2)
+        if by_a is not None or by_x is not None:
+            torch.bmm(matrices.mT, c, out=wide.flatten(1, 2))  # the parents as each child sees them
+        if by_a is not None:
+            by_a[part] = torch.mul(wide, children, out=spaces[-1]).sum(2).transpose(0, 1)
+        if by_x is not None:
+            torch.sum(wide.mul_(shares), 0, out=by_x[part])
+        if by_w is not None or by_c is not None:
+            torch.mul(children, shares, out=wide)  # the children as each parent weighs them
+        if by_w is not None:
+            by_w[:, :, part] = torch.bmm(c, wide.flatten(1, 2).mT).unflatten(2, children.shape[:2])
+        if by_c is not None:
+            by_c.baddbmm_(matrices, wide.flatten(1, 2))
+    return [_first(by_x), by_w, _first(by_c), by_a]
 
 
 def whole_similarity(x: Tensor, w: Tensor, c: Tensor) -> Tensor:
@@ -75,27 +69,12 @@ def whole_similarity(x: Tensor, w: Tensor, c: Tensor) -> Tensor:
     return (pulled * _last(x)).sum(2).transpose(0, 1)
 
 
-def similarity(x: Tensor, w: Tensor, c: Tensor) -> tuple[Tensor]:
-    x, c = _last(x), _last(c)
-    out = x.new_empty(len(x), len(w), x.shape[2])
-    for block in _blocks(x, w):
-        block.compare(block.pull(c), out)
-    return (out,)
+def similarity(x: Tensor, w: Tensor, c: Tensor) -> list[Tensor]:
+    return _derivatives(x, w, c, None, (False, False, False, True))[3:]
 
 
 def similarity_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, c: Tensor) -> list[Any]:
-    grad, x, c = grads[0].contiguous(), _last(x), _last(c)
-    by_x, by_w, by_c = _blanks(needs, x, w, c)
-    for index, block in enumerate(_blocks(x, w)):
-        if by_x is not None:
-            block.collect(block.pull(c), grad, by_x)
-        if by_w is not None or by_c is not None:
-            spread = block.spread(grad)
-            if by_w is not None:
-                block.outer(c, spread, by_w)
-            if by_c is not None:
-                by_c.baddbmm_(block.w, spread, beta=min(index, 1))
-    return [_first(by_x), by_w, _first(by_c)]
+    return _derivatives(x, w, c, grads[0], (*needs, False))[:3]
 
 
 def whole_weighted_sum(x: Tensor, w: Tensor, a: Tensor) -> Tensor:
@@ -104,27 +83,12 @@ def whole_weighted_sum(x: Tensor, w: Tensor, a: Tensor) -> Tensor:
 
 
 def weighted_sum(x: Tensor, w: Tensor, a: Tensor) -> tuple[Tensor]:
-    out, a = x.new_zeros(*w.shape[:2], len(x)), a.contiguous()
-    for block in _blocks(_last(x), w):
-        out.baddbmm_(block.w, block.spread(a))
-    return (_first(out).detach(),)
+    return (_derivatives(x, w, None, a, (False, False, True, False))[2].detach(),)
 
 
-def weighted_sum_backward(
-    grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, a: Tensor
-) -> list[Any]:
-    grad, x, a = _last(grads[0]), _last(x), a.contiguous()
-    by_x, by_w, by_a = _blanks(needs, x, w, a)
-    for block in _blocks(x, w, 2 if needs[0] and needs[2] else 1):
-        if by_a is not None or by_x is not None:
-            pulled = block.pull(grad)
-            if by_a is not None:
-                block.compare(pulled, by_a)
-            if by_x is not None:
-                block.collect(pulled, a, by_x)
-        if by_w is not None:
-            block.outer(grad, block.spread(a), by_w)
-    return [_first(by_x), by_w, by_a]
+def weighted_sum_backward(grads: Grads, needs: Needs, _: Any, x: Tensor, w: Tensor, a: Tensor) -> list[Any]:
+    by_x, by_w, _, by_a = _derivatives(x, w, grads[0], a, (*needs[:2], False, needs[2]))
+    return [by_x, by_w, by_a]
 
 
 # Distances come from stored votes. The quadratic form x' (W' W) x is cheaper, but squares the rounding

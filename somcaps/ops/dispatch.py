@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -110,52 +111,29 @@ def _obstacle(backend: str, forced: bool, dtype: torch.dtype, device: torch.devi
     return why or (None if dtype == torch.float32 else f"it takes float32, and got {dtype}")
 
 
+@dataclass
 class Plan:
-    """Which back end takes each operation on votes of one signature. A choice is made once, and then kept.
+    """Which back end takes each operation on votes of one signature. A choice is made once, and then kept."""
 
-    Args:
-        request: The back end that was asked for.
-        children: Their shape, ``(B, I, Di)``.
-        weight: The shape of the matrices, ``(K, D, T, Di)``.
-        dtype: Their type.
-        device: Where they are.
-        odd: Why only PyTorch's own operators will do, if that is so.
-        eager: Whether these are plain tensors in eager code.
-        distrust: Why the GPU kernels are no longer used on the device, if they are not.
-        kernels: The C++ kernels that are loaded, so that others get another plan.
-    """
+    request: str
+    children: torch.Size  # (B, I, Di)
+    weight: torch.Size  # (K, D, T, Di)
+    dtype: torch.dtype
+    device: torch.device
+    odd: str | None  # why only PyTorch's own operators will do
+    eager: bool  # whether these are plain tensors in eager code
+    distrust: str | None  # why the GPU kernels are no longer used on the device
+    kernels: object  # the C++ ones, so that others get another plan
 
-    def __init__(
-        self,
-        request: str,
-        children: torch.Size,
-        weight: torch.Size,
-        dtype: torch.dtype,
-        device: torch.device,
-        odd: str | None,
-        eager: bool,
-        distrust: str | None,
-        kernels: object,
-    ) -> None:
-        self.request, self.children, self.weight, self.eager = request, children, weight, eager
-        self.dtype, self.device, self.odd, self.distrust = dtype, device, odd, distrust
+    def __post_init__(self) -> None:
         self._choices: dict[tuple[str, str | None], Choice] = {}
         #: Whether PyTorch runs a whole rule, on votes that it materialises a few samples at a time.
-        self.in_blocks = eager and _in_blocks(children, weight, device)
+        self.in_blocks = self.eager and _in_blocks(self.children, self.weight, self.device)
 
     def choose(self, operation: str, formed: str | None = None, others: Tensors = ()) -> str:
-        """Return the back end that takes an operation.
-
-        Args:
-            operation: Its name.
-            formed: Why the votes must be materialised, if they must.
-            others: Its tensors beside the children and the matrices.
-
-        Raises:
-            RuntimeError: If a compiled back end is forced, and cannot serve.
-        """
+        """Return an operation's back end, given why the votes must be ``formed``, and its ``others``."""
         if not self.eager:
-            return note(self._decide(operation, formed))
+            return _note(self._decide(operation, formed))
         for tensor in others:
             if tensor is not None and type(tensor) not in modes.PLAIN:
                 formed = f"a tensor is a {type(tensor).__name__}"
@@ -197,14 +175,10 @@ class Plan:
         if backend != "torch" and 0 in (batch, count):
             return "there are no votes"
         if backend == "triton":
-            if child_dim > WIDEST_CHILD[backend] or dim > WIDEST_PARENT:
-                return (
-                    f"it takes children up to size {WIDEST_CHILD[backend]}, and parents up to {WIDEST_PARENT}"
-                )
-            return self.distrust
-        if self.request != "auto" or operation in _FOLDED:
-            return None
-        if backend == "torch" and operation == "iterate" and self.in_blocks:
+            limit = f"it takes children up to size {WIDEST_CHILD[backend]}, and parents up to {WIDEST_PARENT}"
+            return limit if child_dim > WIDEST_CHILD[backend] or dim > WIDEST_PARENT else self.distrust
+        whole = backend == "torch" and operation == "iterate" and self.in_blocks
+        if whole or self.request != "auto" or operation in _FOLDED:
             return None
         # PyTorch's products hold a child for each vote, so they still pay where the votes are far wider.
         if child_dim > WIDEST_CHILD[backend] and not (backend == "torch" and 2 * child_dim <= dim):
@@ -225,9 +199,8 @@ class Plan:
             request = "cpp" if 0 < self.children[1] // types * child_dim * dim <= SMALL_TIED else request
         if request == "cpp" or (request == "triton" and columns > 1):
             return request
-        return self.choose(
-            "tied_products", "shared votes are no larger than their products" if columns == 1 else None
-        )
+        shared = "shared votes are no larger than their products"
+        return self.choose("tied_products", shared if columns == 1 else None)
 
 
 # Plans hold no tensors and belong to no module, so none is pickled, copied or left stale.
@@ -257,8 +230,7 @@ def _refuse(backend: str, why: str) -> None:
         )
 
 
-def note(choice: Choice) -> str:
-    """Add a choice to those that are being recorded, and return its back end."""
+def _note(choice: Choice) -> str:
     if not torch.compiler.is_compiling() and (log := _log.get()) is not None:
         log.append(choice)
     return choice.backend
@@ -267,32 +239,26 @@ def note(choice: Choice) -> str:
 def without_plan(request: str, why: str) -> None:
     """Note that a layer routes materialised votes, or refuse that if a compiled back end is forced."""
     _refuse(requested(request), why)
-    note(Choice("routing", "reference", dict.fromkeys(_BACKENDS, why)))
+    _note(Choice("routing", "reference", dict.fromkeys(_BACKENDS, why)))
 
 
-def _takes_small(request: str, tensors: Tensors) -> bool:
+def _takes_small(request: str, x: Tensor) -> bool:
     """Return whether Triton takes a small operation, which has no votes to materialise."""
-    last: Any = tensors[-1]
-    if (
-        request != "triton"
-        or _obstacle("triton", True, last.dtype, last.device)
-        or modes.needs_plain_code(tensors)
-    ):
+    if request != "triton" or _obstacle("triton", True, x.dtype, x.device) or modes.needs_plain_code((x,)):
         return False
-    return modes.constant(trust.distrust, last.device) is None
+    return modes.constant(trust.distrust, x.device) is None
 
 
 def fuses(request: str, parents: Tensor, start: Tensor) -> bool:
     """Return whether one GPU kernel takes a shared map's update. A compiler fuses the plain code itself."""
-    if modes.watched() or parents.numel() > LARGEST_MAP or not parents.is_contiguous():
-        return False
-    return start.dtype == parents.dtype and _takes_small(requested(request), (start, parents))
+    fit = parents.numel() <= LARGEST_MAP and parents.is_contiguous() and start.dtype == parents.dtype
+    return fit and not modes.watched() and _takes_small(requested(request), parents)
 
 
 def for_nearest(request: str, points: Tensor, ranks: int, plain: bool) -> str:
     """Return the back end of a search, which is ``plain`` if it is Euclidean and has no gaps."""
     request = requested(request)
-    if plain and ranks <= 2 and points.shape[0] > 0 and _takes_small(request, (points,)):
+    if plain and ranks <= 2 and points.shape[0] > 0 and _takes_small(request, points):
         return "triton"
     if request in ("auto", "cpp") and points.is_cpu and library.current is not None:
         return "cpp"
@@ -314,13 +280,11 @@ def ties_moments(children: Tensor, weight: Tensor) -> bool:
 def for_resize(x: Tensor, norm: str) -> str | None:
     """Return the back end for a normaliser of ``x``, or None for plain code, which a compiler fuses."""
     request = "reference" if torch.compiler.is_compiling() else requested("auto")
-    if request == "reference" or x.dim() == 0 or x.numel() == 0:
-        return None
-    if modes.needs_plain_code((x,), False):
+    if request == "reference" or x.dim() == 0 or x.numel() == 0 or modes.needs_plain_code((x,), False):
         return None
     if request in ("auto", "cpp") and x.is_cpu and x.dtype == torch.float32 and library.current is not None:
         return "cpp"
-    if x.shape[-1] <= WIDEST_PARENT and _takes_small(request, (x,)):
+    if x.shape[-1] <= WIDEST_PARENT and _takes_small(request, x):
         return "triton"
     return None if x.is_cpu else "torch"
 
@@ -347,6 +311,5 @@ def fits(entries: int, tensors: Tensors) -> bool:
     # On an accelerator the compiler fuses the plain code, which leaves it nothing to gain from blocks.
     if modes.exporting() or (torch.compiler.is_compiling() and not on_cpu):
         return True
-    return modes.needs_plain_code(tensors) is not None or entries <= (
-        CPU_BLOCK if on_cpu else ACCELERATOR_BLOCK
-    )
+    most = CPU_BLOCK if on_cpu else ACCELERATOR_BLOCK
+    return modes.needs_plain_code(tensors) is not None or entries <= most

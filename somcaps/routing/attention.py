@@ -99,6 +99,3 @@ class SelfAttentionRouting(Router):
         faded = torch.exp(-size)
         scores = torch.where(size < 1, torch.tanh(size / 2) * (1 + faded), 1 - faded)
         return Routed(scores, scores.unsqueeze(-1) * normalize(total, "unit"))
-
-    def extra_repr(self) -> str:
-        return super().extra_repr() + ("" if self.num_votes is None else f", num_votes={self.num_votes}")

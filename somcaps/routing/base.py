@@ -1,5 +1,6 @@
 """What every routing rule shares."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -169,17 +170,16 @@ class Router(Configured):
         self.check_fit(votes.shape[2], votes.shape[3])
         if weights is not None or parent_mask is not None or self.total_weight is not None:
             votes = weigh(votes, weights, parent_mask, self.num_parents, self.total_weight)
-        if votes.weights is not None and not self.takes_weights:
-            self._refuse("weights or a total_weight", "weights")
-        if votes.parent_mask is not None and not self.takes_parent_mask:
-            self._refuse("a parent_mask", "parent_mask")
+        weighed = votes.weights is not None and not self.takes_weights
+        if weighed or (votes.parent_mask is not None and not self.takes_parent_mask):
+            given, flag = (
+                ("weights or a total_weight", "weights") if weighed else ("a parent_mask", "parent_mask")
+            )
+            raise TypeError(
+                f"{type(self).__name__} got {given}, which its rule may not support. If it does, set "
+                f"takes_{flag} = True in its class; docs/custom-routers.md says what that takes"
+            )
         return votes
-
-    def _refuse(self, given: str, name: str) -> None:
-        raise TypeError(
-            f"{type(self).__name__} got {given}, which its rule may not support. If it does, set "
-            f"takes_{name} = True in its class; docs/custom-routers.md says what that takes"
-        )
 
     def check_fit(self, columns: int, dim: int) -> None:
         """Refuse votes ``(B, N, columns, dim)`` that this router cannot route."""
@@ -197,5 +197,12 @@ class Router(Configured):
             )
 
     def extra_repr(self) -> str:
-        total = "" if self.total_weight is None else f", total_weight={self.total_weight}"
-        return f"{self.num_parents}, {self.dim}{total}"
+        given = list(inspect.signature(type(self)).parameters.values())[2:]
+        changed = [
+            each.name
+            for each in given
+            if each.name in self._known and getattr(self, each.name) != each.default
+        ]
+        return ", ".join(
+            [f"{self.num_parents}, {self.dim}", *[f"{name}={getattr(self, name)!r}" for name in changed]]
+        )

@@ -109,7 +109,3 @@ class DynamicRouting(Router):
         if count > len(self.logits):
             raise ValueError(f"votes must number at most the {len(self.logits)} rows of logits, got {count}")
         return (self.logits.detach() if self.detach else self.logits)[:count].to(votes.dtype)
-
-    def extra_repr(self) -> str:
-        start = f", logits={tuple(self.logits.shape)}" if self._started else ""
-        return f"{super().extra_repr()}, iterations={self.iterations}, detach={self.detach}{start}"

@@ -1,7 +1,7 @@
 """Routing by fitting a mixture of Gaussians to the votes."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,18 +20,9 @@ _MIN_MASS = 1e-6
 _REST = -2.0
 
 
-class Mixture(NamedTuple):
-    """The options that `EMRouting` describes."""
-
-    iterations: int
-    inverse_temperature: float
-    min_variance: float
-    poses: bool
-    tempered: bool
-
-
-def em_routing(votes: Votes, beta_a: Tensor, beta_u: Tensor, em: Mixture) -> tuple[Routed, Tensor]:
+def em_routing(votes: Votes, em: "EMRouting") -> tuple[Routed, Tensor]:
     """Return the parents, and the responsibilities R from which the last M step made them."""
+    beta_a, beta_u = em.beta_a.to(votes.dtype), em.beta_u.to(votes.dtype)
     (moments, activations, scale), dim = poses_and_activations(votes, em.poses), votes.shape[3]
     floor, shares = beta_a.new_zeros(()) + em.min_variance, votes.assign(SoftRule(1))  # equal ones
     for step in range(1, em.iterations + 1):
@@ -103,6 +94,7 @@ class EMRouting(Router):
     """
 
     takes_weights = takes_parent_mask = True
+    stack_gain = 1.0
     # What a router that was pickled without these options had.
     poses = tempered = False
     version: Tensor | None
@@ -157,22 +149,8 @@ class EMRouting(Router):
             self.tempered = prefix + "version" in state_dict
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    @property
-    def stack_gain(self) -> float:
-        return 1.0
-
     def assign(self, votes: Votes) -> Tensor:
-        return self._fit(votes)[1]
+        return em_routing(votes, self)[1]
 
     def route(self, votes: Votes) -> Routed:
-        return self._fit(votes)[0]
-
-    def _fit(self, votes: Votes) -> tuple[Routed, Tensor]:
-        beta_a, beta_u = self.beta_a.to(votes.dtype), self.beta_u.to(votes.dtype)
-        options = self.iterations, self.inverse_temperature, self.min_variance, self.poses, self.tempered
-        return em_routing(votes, beta_a, beta_u, Mixture(*options))
-
-    def extra_repr(self) -> str:
-        flags = ["poses=True"] * self.poses + ["tempered=False"] * (not self.tempered)
-        numbers = f"inverse_temperature={self.inverse_temperature}, min_variance={self.min_variance}"
-        return ", ".join([super().extra_repr(), f"iterations={self.iterations}", numbers, *flags])
+        return em_routing(votes, self)[0]

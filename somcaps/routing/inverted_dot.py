@@ -67,6 +67,3 @@ class InvertedDotRouting(Router):
 
     def assign(self, votes: Votes) -> Tensor:
         return votes.softmax(votes.similarity(self._parents(votes, self.iterations - 1) * self.dim**-0.5))
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, iterations={self.iterations}"

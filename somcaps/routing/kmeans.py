@@ -78,6 +78,3 @@ class KMeansRouting(Router):
 
     def assign(self, votes: Votes) -> Tensor:
         return kmeans_routing(votes, self.iterations, self.similarity == "cosine")
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, iterations={self.iterations}, similarity={self.similarity!r}"

@@ -21,8 +21,8 @@ from somcaps.routing.som_rule import DEFAULTS, Lattice, SOMRouter
 from somcaps.votes import SoftRule, Votes
 from somcaps.votes.competition import ranking
 
-_DEFAULTS = {
-    "batch": DEFAULTS | {"iterations": 2, "winners": "softmax", "reduction": "sum"},
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "batch": {"iterations": 2, "winners": "softmax", "reduction": "sum"},
     "literal": DEFAULTS,
 }
 _SHARPNESS = 2.0
@@ -246,9 +246,3 @@ class PerSampleSOMRouting(SOMRouter):
     def _start(self, votes: Votes) -> Tensor:
         """Return the map from which each sample starts, ``(J, D)`` or ``(B, J, D)``."""
         return self.parents.to(votes.dtype, copy=True)  # DDP writes to the buffer
-
-    def extra_repr(self) -> str:
-        own = f"sharpness={self.sharpness}, capsule_norm={self.capsule_norm!r}"
-        own = own if self.rule == "batch" else "rule='literal'"
-        own += ", learn_start=True" * self.learn_start
-        return ", ".join([super().extra_repr(), own, *self._describe(_DEFAULTS[self.rule])])

@@ -22,7 +22,7 @@ from somcaps.ops.sync import add_across_ranks, several_ranks
 from somcaps.ops.update import commit, divisor, log_sizes, move, settle, step_once, warn_of_overshoot
 from somcaps.ops.winners import Contest, Metric, Winners
 from somcaps.routed import MapRouted, Routed
-from somcaps.routing.som_rule import DEFAULTS, Lattice, SOMRouter
+from somcaps.routing.som_rule import Lattice, SOMRouter
 from somcaps.votes import FactoredVotes, Votes
 from somcaps.votes.competition import ranking
 
@@ -160,6 +160,7 @@ class SOMRouting(SOMRouter, MovingMap):
     columns: list[str] | None = None
 
     takes_weights = takes_parent_mask = True
+    stack_gain = 1.0
 
     _stored = (*SOMRouter._stored, *THESIS)
     _options: ClassVar = {"capsules": Option(check_choice, ("pose", "map"))}
@@ -219,12 +220,9 @@ class SOMRouting(SOMRouter, MovingMap):
 
     def _admit(self, name: str, value: Any) -> None:
         super()._admit(name, value)
-        poses = (
-            value == "pose"
-            if name == "capsules"
-            else self.capsules == "pose" and "capsules" not in self.automatic
-        )
-        if poses and (value if name == "metric" else self.metric) != "dot":
+        chosen = None if "capsules" in self.automatic else self.capsules
+        options = {"capsules": chosen, "metric": self.metric, name: value}
+        if options["capsules"] == "pose" and options["metric"] != "dot":
             raise ValueError("capsules='pose' needs metric='dot', got metric='euclidean'")
 
     def _take_settings(self, stored: dict[str, Any]) -> None:
@@ -248,10 +246,6 @@ class SOMRouting(SOMRouter, MovingMap):
     @property
     def moves(self) -> bool:
         return self.training and not self.frozen and self.iterations > 0
-
-    @property
-    def stack_gain(self) -> float:
-        return 1.0
 
     def idle_parents(self) -> Tensor:
         """Return the indices of the parents that have won nothing since `win_counts` was last zero."""
@@ -294,7 +288,3 @@ class SOMRouting(SOMRouter, MovingMap):
         if self.total_weight is None or self.reduction == "mean":
             return matrix
         return matrix * (self.total_weight / votes.shape[1])
-
-    def extra_repr(self) -> str:
-        usual = DEFAULTS | _USUAL[self.metric] | {"frozen": False, "sync": True}
-        return ", ".join([super().extra_repr(), *self._describe(usual)])

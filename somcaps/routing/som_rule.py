@@ -153,11 +153,6 @@ class SOMRouter(Router, MapModule):
         whole = votes.mask is None and votes.weights is None
         return total / (max(votes.shape[1], 1) if whole else divisor(votes.count()))
 
-    def _describe(self, defaults: dict[str, Any]) -> list[str]:
-        """Return ``name=value`` for each option that differs from ``defaults``."""
-        changed = [name for name in defaults if getattr(self, name) != defaults[name]]
-        return [f"{name}={getattr(self, name)!r}" for name in changed]
-
 
 #: The options of both routers, as the thesis sets them.
 DEFAULTS: dict[str, Any] = {name: getattr(SOMRouter, name) for name in vars(SOMRouter)["_options"]}

@@ -26,10 +26,7 @@ class SumRouting(Router):
     """
 
     takes_weights = takes_parent_mask = True
-
-    @property
-    def stack_gain(self) -> float:
-        return 3.0
+    stack_gain = 3.0
 
     def assign(self, votes: Votes) -> Tensor:
         return torch.ones(votes.shape[:3], dtype=votes.dtype, device=votes.device)

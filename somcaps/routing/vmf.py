@@ -86,8 +86,3 @@ class VMFRouting(Router):
 
     def assign(self, votes: Votes) -> Tensor:
         return vmf_routing(votes, self.iterations, self.kappa).expand(votes.shape[0], -1, -1)
-
-    def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, kappa={self.kappa}, iterations={self.iterations}, detach={self.detach}"
-        )

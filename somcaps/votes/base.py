@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,9 +123,7 @@ class Votes:
             routed = self.fused(rule, None if start is None else checked_parents(self, start))
             if routed is not None:
                 return routed
-        won, _ = self.step(rule, _last_parents(self, rule, start, logits), logits)
-        capsules = normed(won, rule.capsule_norm)
-        return Routed(resize(capsules, "length"), capsules)
+        return in_steps(self, rule, start, logits)
 
     def assign(self, rule: SoftRule, start: Tensor | None = None, logits: Tensor | None = None) -> Tensor:
         """Return the couplings of the last step of :meth:`iterate`, ``(B, N, J)``."""
@@ -192,7 +190,11 @@ class Votes:
         return tally(counted(self, weights))
 
 
-V = TypeVar("V", bound=Votes)
+def in_steps(votes: Votes, rule: SoftRule, start: Tensor | None, logits: Tensor | None) -> Routed:
+    """Return `Votes.iterate`, a step at a time."""
+    won, _ = votes.step(rule, _last_parents(votes, rule, start, logits), logits)
+    capsules = normed(won, rule.capsule_norm)
+    return Routed(resize(capsules, "length"), capsules)
 
 
 def _last_parents(votes: Votes, rule: SoftRule, start: Tensor | None, logits: Tensor | None) -> Tensor | None:
@@ -252,7 +254,7 @@ def checked_couplings(votes: Votes, weights: Tensor) -> Tensor:
     return weights if votes.weights is None else weights * votes.weights.unsqueeze(-1)
 
 
-def passed_on(source: Votes, votes: V, weights: Tensor | None, parent_mask: Tensor | None) -> V:
+def passed_on(source: Votes, votes: Votes, weights: Tensor | None, parent_mask: Tensor | None) -> Any:
     """Give these fields, and the back end and the type of their ``source``, to new ``votes``."""
     votes.weights, votes.parent_mask = weights, parent_mask
     votes.backend, votes.source_dtype = source.backend, source.source_dtype

@@ -1,6 +1,7 @@
 """Votes by matrices that all children of a type share: two small products, for any number of children."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from somcaps._precision import no_autocast
 from somcaps.ops import dispatch, operators, tied
 from somcaps.ops.rule import SoftRule
 from somcaps.ops.winners import Contest, Metric, by_distance, scaled
-from somcaps.votes.base import Votes, passed_on, zero_absent
+from somcaps.routed import Routed
+from somcaps.votes.base import Votes, in_steps, passed_on, zero_absent
 from somcaps.votes.competition import compete
 from somcaps.votes.factored import FactoredVotes
 from somcaps.votes.factors import Factors
@@ -60,13 +62,20 @@ class TiedFactors(Factors):
         """Return the children and the matrices, if the votes are their plain product."""
         return (self._wide(), self._weight) if self._linear() else None
 
+    def _steps_in_torch(self, rule: SoftRule) -> bool:
+        plain = rule.metric == "dot" and not rule.cosine and self.parent_mask is None and self._linear()
+        return plain and not self._shared and self._choose("iterate") == "torch"
+
+    def fused(self, rule: SoftRule, start: Tensor | None = None) -> Routed | None:
+        return in_steps(self, rule, start, None) if self._steps_in_torch(rule) else super().fused(rule, start)
+
     def step(
-        self, rule: SoftRule, parents: Tensor | None, logits: Tensor | None = None
+        self, rule: SoftRule, parents: Any, logits: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        plain = rule.metric == "dot" and not rule.cosine and logits is None and self.parent_mask is None
-        in_torch = self._linear() and not self._shared and self._choose("iterate") == "torch"
-        if parents is None or not (plain and in_torch):
+        if logits is not None or not self._steps_in_torch(rule):
             return super().step(rule, parents, logits)
+        if parents is None:
+            return self.sum() / (1 if rule.summed else self.shape[2]), None
         parents = scaled(parents, rule.sharpness)
         return tied.soft_step(self._wide(), self._weight, parents, self.weights, rule.detach), None
 
@@ -90,9 +99,8 @@ class TiedFactors(Factors):
             x = torch.cat([x, x.new_zeros(count * width - x.shape[0], *x.shape[1:])])
             return x.unflatten(0, (count, width))
 
-        untied = FactoredVotes(
-            regrouped(self._children), self._weight.detach().repeat(1, 1, copies, 1), False
-        )
-        votes = untied.using(self.backend).weighted(regrouped(self.counts()), None)
+        weight = self._weight.detach().repeat(1, 1, copies, 1)
+        votes = FactoredVotes(regrouped(self._children), weight, False).using(self.backend)
+        votes = votes.weighted(regrouped(self.counts()), None)
         votes = votes if self._norm is None else votes.normalized(self._norm)
         return votes.compete(parents, *contest)

@@ -86,7 +86,10 @@ def test_an_absent_parent_equals_a_removed_one(case, device):
     )
     before = copy.deepcopy(layer.routing.state_dict())
     smaller.routing.load_state_dict(
-        {name: x if name in ("settings", "version", "weight", "bias") else x[keep] for name, x in before.items()}
+        {
+            name: x if name in ("settings", "version", "weight", "bias") else x[keep]
+            for name, x in before.items()
+        }
     )
     smaller.votes.weight.data = layer.votes.weight.data[keep if case.votes == "reduced" else slice(None)]
     present = keep.expand(BATCH, -1)

@@ -201,7 +201,7 @@ def test_setting_an_option_takes_effect_and_a_bad_one_changes_nothing():
     with pytest.raises(ValueError, match="lr must be at least 0"):
         routing.lr = -1
     assert_same(routing(votes), built(votes))
-    assert repr(routing) == "SOMRouting(3, 2, lr=0.25, thetas=(1.0, 0.5))"
+    assert repr(routing).startswith("SOMRouting(3, 2, lr=0.25, thetas=(1.0, 0.5), parent_norm=")
 
 
 def test_data_parallel_is_warned_against_while_the_map_moves():

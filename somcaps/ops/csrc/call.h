@@ -46,15 +46,3 @@ struct Call {
   Index* win_counts;  // (J)
   Index* updates;     // how often the map has moved
 };
-
-// Each returns how many floats of workspace it needs, and runs only if it has been given them or needs none.
-extern "C" {
-Index somcaps_rule_forward(const Call* call);
-Index somcaps_rule_backward(const Call* call);
-Index somcaps_compete(const Call* call);
-Index somcaps_map_step(Call* call);
-Index somcaps_nearest(const Call* call);
-Index somcaps_norm_forward(const Call* call);
-Index somcaps_norm_backward(const Call* call);
-const char* somcaps_fingerprint();
-}

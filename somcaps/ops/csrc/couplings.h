@@ -12,13 +12,12 @@ struct Work {
   Opening opening;
   const float *c, *g;  // (steps, B, J, D)
   bool backward = false;
-  bool sums = false;     // whether the first step adds up its votes: times A forward, and times ds backward
-  bool tally = false;    // whether it adds up A
-  bool last = false;     // whether it finds the gradients of the children, the matrices and the weights
-  Vec* votes = nullptr;  // all of them, (vectors, J, B, D), if they are few enough to hold
-  Vec* shares =
-      nullptr;          // likewise these steps' couplings, (steps, vectors, J, B), unless votes are measured
-  bool formed = false;  // whether an earlier pass has put the votes there
+  bool sums = false;      // whether the first step adds up its votes: times A forward, and times ds backward
+  bool tally = false;     // whether it adds up A
+  bool last = false;      // whether it finds the gradients of the children, the matrices and the weights
+  Vec* votes = nullptr;   // all of them, (vectors, J, B, D), if they are few enough to hold
+  Vec* shares = nullptr;  // likewise the couplings, (steps, vectors, J, B), unless votes are measured
+  bool formed = false;    // whether an earlier pass has put the votes there
 };
 
 class Couplings {

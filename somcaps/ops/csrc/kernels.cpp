@@ -9,6 +9,7 @@
 #define QUOTED(text) #text
 #define TEXT_OF(macro) QUOTED(macro)
 
+// Each returns how many floats of workspace it needs, and runs only if it has been given them or needs none.
 EXPORT Index somcaps_rule_forward(const Call* call) { return Rule(*call, false).run(); }
 EXPORT Index somcaps_rule_backward(const Call* call) { return Rule(*call, true).run(); }
 EXPORT Index somcaps_compete(const Call* call) { return compete(*call); }

@@ -19,11 +19,11 @@ inline Index map_step(Call& call) {
   const Index J = call.parents, D = call.dim, children = call.batch * call.children;
   Arena arena(call.workspace);
   Call contest = call;
-  float *const won = contest.out = arena.take<float>(J * D), *const mass = contest.mass =
-                                                                 arena.take<float>(3 * J);
+  float *const won = arena.take<float>(J * D), *const mass = arena.take<float>(3 * J);
   float *const wins = arena.take<float>(J), *const ratio = arena.take<float>(J), *const c = call.out;
   const EachRows each(call, arena, J);
-  contest.c = c, contest.workspace = call.workspace ? call.workspace + arena.needed() : nullptr;
+  contest.c = c, contest.out = won, contest.mass = mass;
+  contest.workspace = call.workspace ? call.workspace + arena.needed() : nullptr;
   if (!call.workspace) return arena.needed() + compete(contest);
 
   double counted = call.weights ? 0 : double(children);
