@@ -61,7 +61,7 @@ class Method(NamedTuple):
 
 
 def methods() -> dict[str, Method]:
-    """Return each score with its six settings, and the map as it comes."""
+    """Return each score with its six settings, and the map at a wide radius."""
     found = {
         "maximum softmax": Method(
             "logits", softmax_score, [{"temperature": t} for t in (0.5, 1, 2, 4, 10, 100)]

@@ -166,6 +166,56 @@ def test_hit_map_leaves_idle_nodes_out_of_its_scale():
     ax = plots.hit_map(SOM, POINTS).axes[0]
     assert ax.collections[0].get_array().tolist() == [1, 3, None, 1, None, 1]
     assert ax.get_title() == "2 of 6 nodes idle"
+    assert texts(ax.texts) == ["1", "3", "1", "1"]
+
+
+def test_counts_are_left_out_where_they_could_not_be_read():
+    _, ax = pyplot.subplots(figsize=(1, 1))
+    assert not plots.hit_map(numbered_map(lattice=(20, 20)), POINTS, ax=ax).axes[0].texts
+
+
+def test_value_map_shows_each_nodes_mean_without_the_gaps():
+    ax = plots.value_map(SOM, POINTS, [7, None, 1, np.nan, 4, -2]).axes[0]
+    assert ax.collections[0].get_array().tolist() == [None, 2.5, None, -2, None, 7]
+
+
+@TOPOLOGIES
+def test_nodes_are_curves_on_one_scale_in_their_cells(topology):
+    som = SOMRouting(6, 5, metric="euclidean", lattice=(2, 3), topology=topology)
+    curves = np.stack([line.get_xydata() for line in plots.nodes(som).axes[0].lines])
+    offsets = curves - np.array([place(node, (2, 3), topology)[::-1] for node in range(6)])[:, None]
+    assert np.abs(offsets).max() < 0.5
+    assert (np.diff(offsets[..., 0]) > 0).all()
+    assert np.corrcoef(offsets[..., 1].ravel(), som.parents.ravel())[0, 1] == pytest.approx(-1)  # y is down
+
+
+def test_nodes_are_fields_in_their_own_units():
+    som = SOMRouting(2, 6, metric="euclidean", lattice=(1, 2))
+    som.parents.copy_(torch.arange(270.0, 282).view(2, 6))
+    [image] = plots.nodes(som, (2, 3)).axes[0].images
+    assert image.get_array().tolist() == [
+        [270, 271, 272, None, 276, 277, 278],
+        [273, 274, 275, None, 279, 280, 281],
+    ]
+    assert image.get_clim() == (270, 281)
+    som.parents -= 274
+    assert plots.nodes(som, (2, 3)).axes[0].images[0].get_clim() == (-7, 7)
+
+
+def test_no_number_in_a_cell_can_be_mistaken_for_a_label():
+    assert texts(plots.label_map(SOM, [[0], [25]], [2.0, 1.0]).axes[0].texts) == ["2", "1"]
+    figure = plots.label_map(SOM, [[0], [25]], [1, 2020])
+    assert (texts(figure.axes[0].texts), texts(figure.legends[0].texts)) == ([], ["1", "2020"])
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 255), (270, 300), (-3, 3)])
+def test_images_in_other_units_are_rescaled(low, high):
+    ramp = torch.linspace(0, 1, 6).view(6, 1, 1, 1)
+    images = low + (high - low) * ramp
+    [drawn] = pixels(plots.nearest_inputs(SOM, SOM.parents, images))
+    assert_allclose(drawn[::2, ::2].ravel(), ramp.ravel(), atol=1e-5)
+    drawn = pixels(plots.reconstructions(images, (images + low) / 2))
+    assert_allclose(np.ravel(drawn), torch.cat([ramp, ramp / 2]).ravel(), atol=1e-5)
 
 
 @TOPOLOGIES
@@ -237,6 +287,7 @@ def test_the_users_text_stays_text(draw):
     [
         (lambda: plots.u_matrix(torch.ones(2, 3)), "som must be a SOMRouting"),
         (lambda: plots.label_map(SOM, POINTS, list("abcdef"), names="abcdef"), "labels must be integers if"),
+        (lambda: plots.value_map(SOM, POINTS, list("abcdef")), "values must be numbers"),
         (lambda: plots.u_matrix(SOM, ax=[]), "ax must be one matplotlib Axes, got list"),
         (lambda: plots.nearest_inputs(SOM, POINTS, "abcdef"), "inputs must be images or"),
         (lambda: plots.nearest_inputs(SOM, POINTS, [IMAGES[0]] * 6), "images stacked in one tensor"),
@@ -269,6 +320,8 @@ def test_input_of_the_wrong_type_is_named(call, message):
         (lambda: plots.sweep(torch.nn.Identity(), torch.ones(2, 3), 0, 3), "dimensions must be .* 0 to 2"),
         (lambda: plots.sweep(torch.nn.Identity(), torch.ones(2, 3), 0, 0, offsets=[]), "offsets must hold"),
         (lambda: plots.sweep(torch.nn.Identity(), torch.ones(2, 3), 0, 0), "the decoder's output"),
+        (lambda: plots.value_map(SOM, POINTS, [1]), r"values must have shape \(6,\)"),
+        (lambda: plots.nodes(SOM, (2, 2)), r"shape must hold the map's 1 columns, got \(2, 2\)"),
         (lambda: plots.clusters(SOM), "som must have clusters"),
         (lambda: plots.component_planes(SOM, "x"), r"columns must be among \['column 0'\], .* got 'x'"),
         (lambda: plots.component_planes(SOM, ax=[]), "ax must hold 1 Axes, one for each column, got 0"),

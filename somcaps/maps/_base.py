@@ -194,55 +194,37 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _adopt(self: Self, fit: Fit, X: Any, before: Fit | None = None, **more: Any) -> Self:
         """Take over what has been learnt, all at once: as arrays or, if X is one, as tensors beside it."""
+        fit = _clusters.updated(fit, self.n_clusters, before)
         som, hits = fit.map, fit.counts.sum(1)
         state = {name: getattr(som, name) for name in _LAYOUT} | vars(fit)
         state = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in state.items()}
         del state["map"], state["radius"]
         if fit.best is not None:  # for `recut`
             state["best"] = fit.best.to("cpu", torch.int16 if len(hits) <= 2**15 else torch.int32, copy=True)
-        more |= {
-            "nodes_": _like(X, som.nodes),
-            "hits_": _like(X, hits.to(som.nodes.dtype) if torch.is_tensor(X) else hits),
-        }
-        more |= self._cut(fit, X, self.n_clusters, before)
+        more |= {"nodes_": _like(X, som.nodes), "node_clusters_": _like(X, som.clusters)}
+        more["hits_"] = _like(X, hits.to(som.nodes.dtype) if torch.is_tensor(X) else hits)
+        if fit.best is not None:
+            labels = fit.best.long() if torch.is_tensor(X) else fit.best.int()
+            if som.clusters is not None:
+                for part in labels.split(2**20):  # in place, since they may be many
+                    part.copy_(som.clusters.to(part)[part])
+            more["labels_"] = _like(X, labels)
         if som.columns and all(isinstance(name, str) for name in som.columns):
             more["feature_names_in_"] = np.array(som.columns, dtype=object)
         for name in ("labels_", "feature_names_in_"):
             self.__dict__.pop(name, None)
         self.__dict__.update(more, lattice_=som.lattice, radius_=fit.radius, _state=state)
-        if before is None:
+        if is_polars(X) or is_pandas(X):
             self._polars = is_polars(X)
         self.n_features_in_ = som.nodes.shape[1]
         return self
 
-    def _cut(self, fit: Fit, like: Any, count: int | None, before: Fit | None = None) -> dict[str, Any]:
-        """Return the attributes that depend on the clusters. The fit's ``best`` is overwritten."""
-        clusters, labels = None, fit.best
-        if count is not None:
-            clusters = _clusters.Cutter(fit).cut(count)
-            if before is not None and before.map.clusters is not None and before.ordered_on == fit.ordered_on:
-                clusters = _clusters.numbered_like(clusters, before.map.clusters, fit.counts.sum(1))
-            if (found := int(clusters.max()) + 1) < count and fit.early is None:
-                warnings.warn(f"Only {found} nodes win rows, so there are {found} clusters.", stacklevel=4)
-        if labels is None:
-            return {"node_clusters_": _like(like, clusters)}
-        labels = labels.long() if torch.is_tensor(like) else labels.int()
-        if clusters is not None:
-            numbers = clusters.to(labels)
-            for part in labels.split(2**20):  # in place, since they may be many
-                part.copy_(numbers[part])
-        return {"node_clusters_": _like(like, clusters), "labels_": _like(like, labels)}
-
     def recut(self: Self, n_clusters: int | None) -> Self:
         """Cut the fitted map into another number of clusters, as a fit would have. It needs no rows."""
         fit = self._recall()
-        count = optional("n_clusters", n_clusters, _check_count, self.lattice_)
-        found = self._cut(
-            replace(fit, best=None if fit.best is None else fit.best.clone()), self.nodes_, count
-        )
-        self.__dict__.pop("labels_", None)
-        self.__dict__.update(found, n_clusters=count)
-        return self
+        self.n_clusters = optional("n_clusters", n_clusters, _check_count, self.lattice_)
+        best = None if fit.best is None else fit.best.clone()
+        return self._adopt(replace(fit, best=best), self.nodes_)
 
     def cluster_scores(self, counts: Iterable[int] = range(2, 11)) -> dict[int, float]:
         """Return for each count how clear its cut is, from 0 to 1. The map stays as it is.

@@ -1,9 +1,13 @@
 """Cut a map's nodes into clusters, and say which class each node stands for."""
 
+import warnings
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from somcaps.functional.lattice import spread
@@ -18,19 +22,27 @@ _MOST_POINTS = 400
 _OF_ALL, _OF_AVERAGE = 0.008, 0.05
 # A point's tie to the others falls by a factor of e over so many places in their order of nearness.
 _REACH = 1.5
+# Two points are no neighbours if they are so many times as far apart as either is from its fourth nearest.
+_GAP = 2.5
 # A cut replaces an earlier one if it costs less than this share, or parts less than this share of its links.
 _CLEARLY, _ISLANDS = 0.7, 0.35
+# A stream's map is cut again once its rows have grown by this factor.
+_GROWTH = 1.01
 # A node hears its neighbours as this share of the rows of an average node.
 _HEARSAY = 0.05
+# The matrices are small, and NumPy's threads would fight torch's for the cores.
+_one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
 
 
 class Cutter:
     """The means of the nodes' rows as weighted points, and two graphs of which are neighbours.
 
     In ``links``, each row joins its two nearest points. In ``ties``, each point is joined to its nearest few.
-    The nodes themselves would not do, since they are drawn into gaps and toward far rows.
+    ``near`` is both, without what spans a gap. The nodes would not do as points,
+    since they are drawn into gaps and toward far rows.
     """
 
+    @_one_thread
     def __init__(self, fit: Fit) -> None:
         means, self.hits = fit.means().seen_nodes(), fit.counts.sum(1).numpy()
         busy = self.hits > 0
@@ -45,12 +57,16 @@ class Cutter:
         manhattan = fit.map.metric == "manhattan"
         self.apart = cdist(points, points, "cityblock") if manhattan else np.sqrt(squares(points, points))
         np.fill_diagonal(self.apart, np.inf)
-        ties = self.weights[:, None] * np.exp(-self.apart.argsort(1, kind="stable").argsort(1) / _REACH)
+        places = np.arange(len(points))
+        order, ties = (self.apart * (1 + 1e-12 * places)).argsort(1), np.empty_like(self.apart)  # none equal
+        ties[places[:, None], order] = np.outer(self.weights, np.exp(-places / _REACH))
         self.ties = self.links = (ties + ties.T) / (2 * ties.sum())
         if fit.links is not None and fit.links[1].any():
             links, pairs = np.zeros_like(ties), np.divmod(fit.links[0].long().numpy(), len(means))
             np.add.at(links, tuple(self.owners[each] for each in pairs), fit.links[1].numpy())
             self.links = (links + links.T) / (2 * links.sum()) + 0.01 * self.ties
+        reach = _GAP * self.apart[places, order[:, min(3, len(points) - 2)]]
+        self.near = (self.ties + self.links) * (self.apart < np.minimum.outer(reach, reach))
 
     def cut(self, count: int) -> Tensor:
         """Return each node's cluster, the largest first. If there are fewer points, each is a cluster."""
@@ -67,9 +83,10 @@ class Cutter:
             costs[count] = float((1 - shares.diagonal() / shares.sum(1)).sum()) + 0.01
         return {k: max(1 - costs[k] / min(costs[k + 1], costs[k + 2]), 0.0) for k in counts}
 
+    @_one_thread
     def _groups(self, count: int) -> np.ndarray:
         """Take the mixture, unless a cut that follows the density parts clearly fewer neighbours."""
-        points, weights, graph = self.points, self.weights, self.ties + self.links
+        points, weights = self.points, self.weights
         if count == 1 or count >= len(points):
             return np.arange(len(points)) % count
         least, usual = weights.sum() * min(_OF_ALL, _OF_AVERAGE / count), weights
@@ -82,7 +99,7 @@ class Cutter:
 
         def cost(groups: np.ndarray) -> float:
             scatter = weights @ np.square(points - _centres(points, weights, groups)[groups]).sum(1)
-            return _parted(graph, groups) * scatter**0.25
+            return _parted(self.near, groups) * scatter**0.25
 
         def sound(groups: np.ndarray, size: float = 5 * min(weights.min(), 1)) -> bool:
             return groups.max() + 1 == count and np.bincount(groups, weights).min() >= size
@@ -129,7 +146,23 @@ def _parted(graph: np.ndarray, groups: np.ndarray) -> float:
     return (1 - shares.trace()) / max(1 - np.square(shares.sum(1)).sum(), 1e-12)
 
 
-def numbered_like(clusters: Tensor, before: Tensor, hits: Tensor) -> Tensor:
+def updated(fit: Fit, count: int | None, before: Fit | None) -> Fit:
+    """Return the fit with ``count`` clusters, which carry on from those of the same map ``before``."""
+    if count is None:
+        return replace(fit, map=replace(fit.map, clusters=None))
+    hits, old = fit.counts.sum(1), None
+    if before is not None and (before.ordered_on, before.map.shape) == (fit.ordered_on, fit.map.shape):
+        old, cut_on = before.map.clusters, before.cut_on or float(before.counts.sum())
+        if old is not None and old.max() + 1 == count and hits.sum() < _GROWTH * cut_on:
+            return replace(fit, map=replace(fit.map, clusters=old), cut_on=cut_on)
+    clusters = Cutter(fit).cut(count)
+    if (found := int(clusters.max()) + 1) < count and fit.early is None:
+        warnings.warn(f"Only {found} nodes win rows, so there are {found} clusters.", stacklevel=4)
+    clusters = clusters if old is None else _numbered_like(clusters, old, hits)
+    return replace(fit, map=replace(fit.map, clusters=clusters), cut_on=float(hits.sum()))
+
+
+def _numbered_like(clusters: Tensor, before: Tensor, hits: Tensor) -> Tensor:
     """Number the clusters so that as many rows as possible keep the number that they had ``before``."""
     count = int(clusters.max()) + 1
     shared = np.zeros((count, max(count, int(before.max()) + 1)))

@@ -67,9 +67,7 @@ def draw(data: Points, nodes: int, generator: torch.Generator, ranks: Ranks) -> 
     return sample
 
 
-def ordered(
-    som: Map, sample: Points, radius: float, generator: torch.Generator, progress: Progress = int
-) -> Map:
+def ordered(som: Map, sample: Points, radius: float, generator: torch.Generator, progress: Progress) -> Map:
     """Return the map with nodes that lie in order among the sample. Each column must have some value."""
     everything = slice(0, sample.count)
     points, weights = som.seen(sample.read(everything)), sample.weigh(everything)[:, None]
@@ -88,18 +86,21 @@ def ordered(
         # Neither a gap nor the Manhattan distance survives a change of axes, but wide points need one.
         bound = sample.gaps or som.metric == "manhattan"
         turned = points.shape[1] > _AXES or not bound
-        seen = Points(exact_matmul(filled, axes) if turned else points)
+        points = exact_matmul(filled, axes) if turned else points
         nodes = (exact_matmul(nodes, axes) if turned else nodes + centre).double()
-    seen.weights, seen.gaps = sample.weights, sample.gaps and not turned
+    seen = few = Points(points)
+    if sample.count >= _FEWEST_POINTS and sample.weights is None:  # a wide neighbourhood needs few points
+        few = Points(points[torch.randperm(sample.count, generator=generator, device="cpu")[::5]])
+    seen.weights = sample.weights
+    seen.gaps = few.gaps = sample.gaps and not turned
     sheet = Map(nodes, som.shape, som.topology, som.wrap, "euclidean" if turned else som.metric)
     widest = max(som.shape) / (6 if som.wrap else 3)
-    for width in (
-        np.geomspace(max(widest, radius), max(radius, 0.2), _SHRINKING).tolist() + [radius] * _SETTLING
-    ):
-        sheet = step(sheet, seen, width, progress=progress)[0]
-    som = replace(
-        som, nodes=som.restored(sheet.nodes @ axes.t().double() + centre if turned else sheet.nodes)
-    )
+    widths = np.geomspace(max(widest, radius), max(radius, 0.2), _SHRINKING).tolist() + [radius] * _SETTLING
+    for width in widths:
+        sheet = step(sheet, few if width > max(2 * radius, 1.5) else seen, width)[0]
+        progress(sample.count)
+    nodes = sheet.nodes @ axes.t().double() + centre if turned else sheet.nodes
+    som = replace(som, nodes=som.restored(nodes))
     for _ in range(_MENDING if turned and bound else 0):
         som = step(som, sample, radius)[0]
     return som

@@ -77,21 +77,18 @@ class Points:
         rounding: The relative error of each column's type.
         reach: The size from which each column's values are read as gaps, if there is one.
         gaps: Whether `check` has found NaN.
+        total: The sum of the values that it has seen.
         weights: The rows', in float64 on the CPU, if they differ.
     """
 
-    def __init__(
-        self, points: Any, dim: int | None = None, device: torch.device | None = None, name: str = "points"
-    ) -> None:
+    def __init__(self, points: Any, device: torch.device | None = None, name: str = "points") -> None:
         values, types = _table(name, points)
         for what, kind, _ in types:
             if kind not in "biuf" and values.shape[:1] != (0,):  # a table without rows has no telling types
                 raise TypeError(f"{name} must hold real numbers, got {what}")
-        if len(values.shape) != 2 or values.shape[1] == 0 or dim not in (None, values.shape[1]):
+        if len(values.shape) != 2 or values.shape[1] == 0:
             hint = "; flatten each point, or reshape to (-1, dim)" if len(values.shape) > 2 else ""
-            raise ValueError(
-                f"{name} must have shape (points, {dim or 'dim'}), got {tuple(values.shape)}{hint}"
-            )
+            raise ValueError(f"{name} must have shape (points, dim), got {tuple(values.shape)}{hint}")
         self._values, self.name = values, name
         self.columns = [each if type(each) is int else str(each) for each in getattr(values, "columns", ())]
         self.rounding = [0.0 if kind != "f" else 2e-16 if size > 4 else 1e-7 for _, kind, size in types]
@@ -103,7 +100,7 @@ class Points:
         self.device = device or self.home
         if self.device.type in NO_FLOAT64:
             self.device = torch.device("cpu")
-        self.gaps = False
+        self.gaps, self.total = False, 0.0
         self.weights: Tensor | None = None
         self.reach: Tensor | None = None
 
@@ -174,7 +171,8 @@ class Points:
         A GPU is waited for twice at most.
         """
         self.gaps, columns = False, slice(None) if known is None else known.to(self.device)
-        if math.isfinite(sum(chunk[:, columns].sum() for _, chunk in self.chunks())):
+        self.total = float(sum(chunk[:, columns].sum() for _, chunk in self.chunks()))
+        if math.isfinite(self.total):
             return self
         first = torch.full((3,), self.count, device=self.device)
         for rows, chunk in self.chunks():

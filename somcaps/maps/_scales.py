@@ -8,8 +8,8 @@ from torch import Tensor
 from somcaps.maps._points import Points
 from somcaps.maps._ranks import Ranks
 
-# A value so many times the usual size of its column, or of 1, is a code for a missing one.
-_WILD = 1e18
+#: A value so many times the usual size of its column, or of 1, is a code for a missing one.
+WILD = 1e18
 
 
 def rough(sample: Points) -> Tensor:
@@ -26,7 +26,7 @@ def moments(data: Points, ranks: Ranks, before: Tensor) -> Tensor:
     A deviation that rounding can explain is 0. Wild values are gaps in ``data`` from now on.
     """
     weight, centre, spread = before
-    unit, reach = spread.where(spread > 0, 1), _WILD * (centre.abs() + spread).clamp_min(1)
+    unit, reach = spread.where(spread > 0, 1), WILD * (centre.abs() + spread).clamp_min(1)
     sums = _sums(data, ranks, centre, unit)
     if wild := (~(sums[2].sqrt() * unit <= reach)).nonzero()[:, 0].tolist():
         warnings.warn(

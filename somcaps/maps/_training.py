@@ -44,6 +44,7 @@ class Fit:
         best: The node of each row of the last batch, if they were wanted.
         early: All ranks' rows of a young stream, each followed by its weight and its class.
         ordered_on: How many of those the map was last put in order on.
+        cut_on: The weight of the rows when the clusters were last cut.
         moments: See `somcaps.maps._scales.moments`, if a stream needs them.
         watched: Each column's deviation when the map was put in order, or NaN if its scale is settled.
     """
@@ -57,6 +58,7 @@ class Fit:
     best: Tensor | None = None
     early: Tensor | None = None
     ordered_on: int = 0
+    cut_on: float = 0
     moments: Tensor | None = None
     watched: Tensor | None = None
 
@@ -105,7 +107,7 @@ class Trainer:
         som = Map(
             torch.empty(0, data.dim), lattice, self.topology, self.wrap, self.metric, columns=data.columns
         )
-        if self.standardize or data.gaps or streaming:
+        if self.standardize or streaming or data.gaps or self._total(not abs(data.total) < _scales.WILD):
             moments = _scales.moments(data, ranks, _scales.rough(sample))
             som, watched = self._scaled(som, data, sample, moments, streaming)
         if not self.standardize:
@@ -136,9 +138,12 @@ class Trainer:
             rows.copy_(torch.where(rows.isnan().all(0), moments[1].to(rows), rows))
         standard, settled = _scales.standard(moments), (moments[2] > 0) & (not streaming)
         if self.standardize == "robust":
-            robust = _scales.robust(sample)
-            standard[1] = robust[1].where(settled := (robust[1] > 0) & (moments[2] > 0), standard[1])
-            standard[0] = robust[0].nan_to_num()
+            middle, width = _scales.robust(sample)
+            settled = (width > 0) & (moments[2] > 0)
+            if streaming:  # the quartiles of a column that started constant say little of what is to come
+                weights = sample.weigh(slice(0, sample.count))
+                settled &= (weights @ rows.isclose(rows[0], 1e-12, 0).to(weights) < 0.2 * weights.sum()).cpu()
+            standard = torch.stack([middle.nan_to_num(), width.where(settled, standard[1])])
         som = replace(som, standard=standard.to(data.device, data.dtype) if self.standardize else None)
         return som, moments[2].masked_fill(settled, torch.nan)
 
@@ -170,7 +175,8 @@ class Trainer:
         early = _stand_ins(old) if fit.early is None else fit.early
         if count >= max(enough, _MOST_COPIED // data.dim):
             new, rest = again.fit(batch, streaming=True), self._unpacked(early, batch)
-            return replace(self._more(self._measured(new, rest.data)[0], rest), best=new.best)
+            fit = self._more(self._measured(new, rest.data)[0], rest)
+            return replace(fit, best=new.best, ordered_on=count)
         early = torch.cat([early, self._packed(batch)])
         if len(early) < min(2 * fit.ordered_on, enough) and not outgrown:
             return replace(self._more(fit, batch), early=early)
@@ -245,9 +251,8 @@ class Trainer:
     def _counted(self, som: Map, radius: float, masses: Tensor, batch: Batch, progress: Progress) -> Fit:
         """Round the nodes to the type of the rows, and find which they win."""
         data, codes, classes = batch
-        som = replace(
-            som, nodes=self.ranks.first(som.nodes.to(data.dtype))
-        )  # processors may round differently
+        # Processors may round differently.
+        som = replace(som, nodes=self.ranks.first(som.nodes.to(data.dtype)))
         counts = som.nodes.new_zeros(len(som.nodes) * classes, dtype=torch.float64)
         found = counts.new_empty(data.count, dtype=torch.int32) if self.compute_labels else None
         search, (sums, present) = Search(som, data), counts.new_zeros(2, *som.nodes.shape)

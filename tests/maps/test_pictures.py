@@ -58,6 +58,24 @@ def test_clusters_are_outlined_and_named_over_the_u_matrix(topology):
     ax.figure.draw_without_rendering()
 
 
+@pytest.mark.filterwarnings("ignore:X has only gaps", "ignore:invalid value")
+@pytest.mark.usefixtures("few_steps")
+def test_a_pipeline_with_an_empty_column_is_drawn_in_the_users_units():
+    pipeline, scalers = (pytest.importorskip(f"sklearn.{name}") for name in ("pipeline", "preprocessing"))
+    rows = 280 + np.random.default_rng(0).normal(size=(30, 4)) * [1, np.nan, 1, 1]
+    som = maps.SelfOrganizingMap((1, 2), n_clusters=2)
+    model = pipeline.make_pipeline(scalers.StandardScaler(), som).fit(rows)
+    expected = model[0].inverse_transform(som.nodes_)
+    [image] = plots.nodes(model, (1, 4)).axes[0].images
+    assert_allclose(np.delete(image.get_array().filled(np.nan), 4), expected.ravel())
+    assert plots.component_planes(model, 1).axes[0].collections[0].get_array().mask.all()
+    means = plots.value_map(model, rows, rows[:, 0]).axes[0].collections[0].get_array()
+    assert_allclose(means, [rows[maps.best_nodes(model, rows) == node, 0].mean() for node in range(2)])
+    assert len({line.get_color() for line in plots.nodes(model).axes[0].lines}) == 2
+    pytest.importorskip("itables")
+    assert '"values":[null,null]' in plots.explore(model, rows).html
+
+
 #: Each takes a function that moves a tensor, and options.
 SINGLE = {
     "wins": lambda to, **ax: plots.wins(to(torch.arange(2)), names=to(torch.tensor([7, 8])), **ax),
@@ -67,6 +85,9 @@ SINGLE = {
     "clusters": lambda to, **ax: plots.clusters(clustered(), names=to(torch.arange(3)), **ax),
     "planes": lambda to, **ax: plots.component_planes(moved(to), to(torch.tensor(0)), **ax),
     "hit_map": lambda to, **ax: plots.hit_map(moved(to), torch.tensor(POINTS), **ax),
+    "value_map": lambda to, **ax: plots.value_map(moved(to), torch.tensor(POINTS), to(torch.ones(6)), **ax),
+    "curves": lambda to, **ax: plots.nodes(moved(to), **ax),
+    "fields": lambda to, **ax: plots.nodes(moved(to), (1, 1), **ax),
     "label_map": lambda to, **ax: plots.label_map(
         SOM, to(torch.tensor(POINTS)), to(torch.arange(95, 101)), **ax
     ),

@@ -58,7 +58,9 @@ def main(folder):
     found["bad row"] = message(lambda: SelfOrganizingMap().fit([[1.0, np.inf if rank else 2.0]]))
     found["columns"] = message(lambda: SelfOrganizingMap().fit(X[:, rank:]))
     found["unseeded"] = SelfOrganizingMap((3, 3)).fit(X[rank::2].astype("f4" if rank else "f8")).nodes_
+    young = SelfOrganizingMap((5, 5)).partial_fit(X[:80][rank::2])
     if rank == 0:
+        found["young"] = young.set_params(sync=False).partial_fit(X[80:300]).hits_.sum()
         found["alone"] = SelfOrganizingMap((2, 2), sync=False).fit(X[:5]).hits_.sum()
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(found))
     dist.barrier()
@@ -89,6 +91,10 @@ def test_every_rank_gets_the_map_of_one_process(ranks, cut, monkeypatch):
 def test_ranks_agree_without_a_seed_and_one_can_fit_alone(ranks):
     assert_array_equal(ranks[0]["unseeded"], ranks[1]["unseeded"])
     assert ranks[0]["alone"] == 5
+
+
+def test_one_rank_can_go_on_with_the_early_rows_of_all(ranks):
+    assert ranks[0]["young"] == 300
 
 
 def test_a_bad_shard_stops_every_rank(ranks):
