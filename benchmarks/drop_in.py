@@ -50,6 +50,7 @@ HEADS: dict[str, Callable[[int], nn.Module]] = {
     "SOMRouting, own votes": partial(OwnVotes, router=SOMRouting),
     "SOMRouting, shared votes": lambda n: CapsuleLayer(SharedVotes(n, 8, 2, 16), SOMRouting(10, 16)),
     "SOMRouting, two layers": lambda n: nn.Sequential(layer(n, SOMRouting, 24, 8), layer(24, SOMRouting)),
+    "SOMRouting, margin loss on the scores": partial(layer, router=SOMRouting),
     "SOMRouting, cross-entropy": partial(layer, router=SOMRouting),
 }
 PAIR = list(HEADS)[:2]
@@ -83,7 +84,7 @@ def train(
         batch = torch.randint(TRAINING, (BATCH,))
         x, hot = images[batch], F.one_hot(labels[batch], 10).float()
         scores, capsules = net(x)
-        lengths = capsules.norm(dim=-1)
+        lengths = scores if head.endswith("scores") else capsules.norm(dim=-1)
         loss = (hot * F.relu(0.9 - lengths) ** 2 + 0.5 * (1 - hot) * F.relu(lengths - 0.1) ** 2).sum(1)
         if head.endswith("cross-entropy"):
             loss = F.cross_entropy(scores, labels[batch])

@@ -8,6 +8,7 @@ from torch import Tensor
 from somcaps._saving import upgrade_module, upgrade_state
 from somcaps._state import MapModule
 from somcaps.layers import conv
+from somcaps.layers.losses import MarginLoss
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing import base, som_rule
 from somcaps.routing.som import THESIS, SOMRouting
@@ -16,6 +17,12 @@ from somcaps.routing.som import THESIS, SOMRouting
 @upgrade_module.register
 def _unpickle_router(router: base.Router) -> None:
     vars(router).pop("_checks", None)  # format 1
+
+
+@upgrade_module.register
+def _unpickle_loss(loss: MarginLoss) -> None:
+    if not hasattr(loss, "weight"):  # format 1
+        loss.register_buffer("weight", None)
 
 
 @upgrade_module.register

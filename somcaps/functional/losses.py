@@ -151,12 +151,12 @@ def mask_capsules(routed: Routed | Tensor, target: Tensor | None = None) -> Tens
     """Return the capsules ``(B, J, D)`` with all but the chosen ones set to zero, for a decoder.
 
     Args:
-        routed: A per-sample router's output; or capsules ``(B, J, D)``, whose lengths are their scores.
+        routed: A router's output; or capsules ``(B, J, D)``, whose lengths are their scores.
         target: Labels, int64 ``(B,)``, or multi-hot ``(B, J)``. Without it the best-scoring capsule is
             kept, the first among equals.
 
     Raises:
-        ValueError: For the output of `SOMRouting`, whose capsules are the same for every sample.
+        ValueError: For a `SOMRouting` with ``capsules="map"``, whose capsules are the same for every sample.
 
     Examples:
         >>> mask_capsules(Routed(torch.tensor([[0.2, 0.8]]), torch.ones(1, 2, 3)))

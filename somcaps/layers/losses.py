@@ -68,11 +68,6 @@ class MarginLoss(Configured):
         self.reduction = reduction
         self.register_buffer("weight", None if weight is None else _class_weights(weight))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "weight" not in self.__dict__:
-            self._buffers.setdefault("weight", None)  # format 1 had none
-
     def forward(self, scores: Tensor | Routed, target: Tensor) -> Tensor:
         return margin_loss(
             scores,

@@ -113,6 +113,11 @@ class CapsuleConvNd(Configured):
             raise ValueError(f"gain must be None when votes is a module, which has its own, got {gain!r}")
         self.window = CapsuleLayer(votes, routing, fused=fused, backend=backend, **factory)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("votes", "routing"):
+            raise AttributeError(f"a {type(self).__name__} keeps its {name} as window.{name}; assign to that")
+        super().__setattr__(name, value)
+
     def _admit(self, name: str, value: Any) -> None:
         if name in ("fused", "backend"):
             setattr(self.window, name, value)

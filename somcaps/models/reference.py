@@ -44,7 +44,7 @@ def sabour_capsnet(
 ) -> DecodingCapsNet:
     """Return the CapsNet of Sabour, Frosst and Hinton (2017), with its decoder.
 
-    Its scores are lengths, for `MarginLoss`. ``routing`` is any key of `ROUTERS`.
+    Train it with `MarginLoss`. ``routing`` is any key of `ROUTERS`.
 
     Examples:
         >>> sum(parameter.numel() for parameter in sabour_capsnet().parameters())

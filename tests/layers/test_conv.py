@@ -94,3 +94,10 @@ def test_bad_arguments_are_named():
         CapsuleConv2d(1, 4, SumRouting(3, 5), 3)(torch.randn(1, 2, 5, 1, 4))
     with pytest.raises(TypeError, match="mask must be a bool"):
         CapsuleConv2d(2, 4, SumRouting(3, 5), 1).output_mask(torch.ones(1, 2, 5))
+
+
+@pytest.mark.parametrize("name", ["votes", "routing"])
+def test_a_part_that_would_be_ignored_cannot_be_assigned(name):
+    layer = CapsuleConv2d(2, 4, somcaps.SumRouting(3, 4), 3)
+    with pytest.raises(AttributeError, match=f"window.{name}"):
+        setattr(layer, name, somcaps.DynamicRouting(3, 4))
