@@ -38,6 +38,7 @@ nav:
       - Glossary: glossary.md
       - The training command: training.md
       - Back ends: backends.md
+      - Changelog: repository/CHANGELOG.md
       - Contributing: repository/CONTRIBUTING.md
   - API: api.md
 
