@@ -1,5 +1,7 @@
 """The reference nets. benchmarks/reference_nets.py trains them at full size."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -27,6 +29,12 @@ def test_sabours_net_reconstructs_from_one_capsule_and_trains_every_parameter():
     torch.testing.assert_close(net.reconstruct(routed), net.reconstruct(routed, routed.scores.argmax(1)))
     (MarginLoss()(routed, labels) + 0.0005 * ReconstructionLoss()(drawn, images)).backward()
     assert all(parameter.grad.any() for parameter in net.parameters())
+
+
+@pytest.mark.parametrize("build", [partial(sabour_capsnet, (1, 17, 17)), capsule_segmenter])
+def test_the_nets_for_the_margin_loss_score_by_length_under_som_routing_too(build):
+    scores, capsules = build(routing="som")(torch.rand(2, 1, 17, 17))
+    torch.testing.assert_close(scores, capsules.norm(dim=-1))
 
 
 def stripes(count, height, width):

@@ -67,9 +67,13 @@ class CapsNet(nn.Module):
         check_floats("images", images, ("batch", *(self.image_shape or ("channels", "height", "width"))))
         return self.primary(self.backbone(images))
 
-    def forward(self, images: Tensor) -> Routed:
-        routed = self.head(self.primary_capsules(images))
+    def class_capsules(self, children: Tensor) -> Routed:
+        """Return the net's output, given its primary capsules."""
+        routed = self.head(children)
         return type(routed)(self.scale(routed.scores), routed.capsules)
+
+    def forward(self, images: Tensor) -> Routed:
+        return self.class_capsules(self.primary_capsules(images))
 
 
 def conv_backbone(in_channels: int, stages: Sequence[Sequence[int]], *, pool: bool = False) -> nn.Sequential:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import somcaps
 from somcaps import CapsuleConv2d, CapsuleConvTranspose2d, CapsuleLayer, PrimaryCaps, ReducedVotes, Routed
 from somcaps._checks import check_choice, check_floats, check_int
-from somcaps.functional import mask_capsules
+from somcaps.functional import length, mask_capsules
 from somcaps.models.classifiers import ROUTERS, CapsNet, conv_backbone
 
 
@@ -29,10 +29,19 @@ def _router(routing: str, num_parents: int, dim: int) -> somcaps.Router:
     return cast(somcaps.Router, ROUTERS[check_choice("routing", routing, ROUTERS)](num_parents, dim))
 
 
+def _by_length(routed: Routed, head: nn.Module) -> Routed:
+    """Score the poses of `SOMRouting` by their lengths, since its own scores have no bound."""
+    poses = any(isinstance(part, somcaps.SOMRouting) and part.capsules == "pose" for part in head.modules())
+    return Routed(length(routed.capsules), routed.capsules) if poses else routed
+
+
 class DecodingCapsNet(CapsNet):
     """A `CapsNet` with a ``decoder``, which draws the image from one class's capsule."""
 
     decoder: nn.Module
+
+    def class_capsules(self, children: Tensor) -> Routed:
+        return _by_length(super().class_capsules(children), self.head)
 
     def reconstruct(self, routed: Routed, target: Tensor | None = None) -> Tensor:
         """Return the images drawn from the capsules of ``target``, or else of the best class."""
@@ -54,7 +63,8 @@ def sabour_capsnet(
     router = _router(routing, check_int("num_classes", num_classes), 16)
     backbone = nn.Sequential(nn.Conv2d(channels, 256, 9), nn.ReLU())
     primary = PrimaryCaps(256, num_types=32, dim=8, kernel_size=9, stride=2)
-    votes = ReducedVotes(primary.num_children(height - 8, width - 8), 8, num_classes, 16, gain=10)
+    gain = 1 if routing == "som" else 10  # larger votes slow the start of SOM routing
+    votes = ReducedVotes(primary.num_children(height - 8, width - 8), 8, num_classes, 16, gain=gain)
     net = DecodingCapsNet(
         backbone, primary, CapsuleLayer(votes, router), nn.Identity(), image_shape=image_shape
     )
@@ -173,7 +183,7 @@ class CapsuleUNet(nn.Module):
             grid = layer(grid).capsules
         for layer, twin in zip(self.up, skipped[::-1], strict=True):
             grid = torch.cat([layer(grid, output_size=twin.shape[1:3]).capsules, twin], -2)
-        return self.head(grid)
+        return _by_length(self.head(grid), self.head)
 
 
 def capsule_segmenter(

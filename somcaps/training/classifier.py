@@ -156,7 +156,7 @@ class CapsClassifier(CapsNet, Classifier):
             children = self.primary(features)
         with torch.inference_mode(False), torch.enable_grad():
             children = children.clone().requires_grad_()
-            logits = self.logit_scale * self.scale(self.head(children).scores)[0]
+            logits = self.logit_scale * self.class_capsules(children).scores[0]
             (gradient,) = torch.autograd.grad(logits.max() - logits.mean(), children)
         grid = self.primary.grid_size(*features.shape[2:])
         return (children.detach() * gradient).reshape(*grid, -1).sum(2), logits.detach()

@@ -160,10 +160,10 @@ def test_the_pictures_show_what_the_decoder_draws():
 
 
 @pytest.mark.slow
-def test_the_sabour_recipe_trains_and_evaluate_saves_its_pictures(tmp_path):
+@pytest.mark.parametrize("routing", ["dynamic", "som"])
+def test_the_sabour_recipe_trains_and_evaluate_saves_its_pictures(tmp_path, routing):
     given = flags(digits(tmp_path / "data", size=(17, 17)), tmp_path / "run", "--recipe", "sabour")
-    assert_refused(train(*given, "--routing", "som"), "--routing", "for the decoder")
-    succeed(*given, "--epochs", 1, "--limit", 2)
+    succeed(*given, "--routing", routing, "--epochs", 1, "--limit", 2)
     found = json.loads(command("evaluate", tmp_path / "run", "--json", "--device", "cpu").out)
     assert found["accuracy"] == metrics(tmp_path / "run")["test_accuracy"]
     for name, rows in (("reconstructions.png", 2), ("dimensions.png", 16)):

@@ -33,7 +33,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(no_gloo, reason="needs gloo o
 
 
 def on_loopback():
-    return os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    # torch itself opens a file with no encoding, and its warning would count as ours.
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONWARNDEFAULTENCODING"}
+    return inherited | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def torchrun(*given):

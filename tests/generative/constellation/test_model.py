@@ -98,7 +98,7 @@ def test_a_scene_does_not_depend_on_its_batch_or_padding(options):
     assert (batch.objects[~scenes.mask] == -1).all()
     assert torch.equal(batch.unexplained, scenes.mask & (batch.objects == -1))
     torch.testing.assert_close(batch.responsibilities.sum(-1), (batch.objects >= 0).float())
-    assert all(field.isfinite().all() for field in batch[:-1])
+    assert all(field.isfinite().all() for field in tensors(batch).values())
 
 
 def test_the_order_of_points_does_not_matter():
