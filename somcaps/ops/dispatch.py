@@ -17,6 +17,7 @@ from torch import Tensor
 from somcaps._checks import check_choice
 from somcaps.ops import gpu, library, modes
 from somcaps.ops.gpu import trust
+from somcaps.ops.gpu.launching import padded
 
 Backend = Literal["auto", "triton", "cpp", "torch", "reference"]
 REQUESTS: tuple[Backend, ...] = get_args(Backend)
@@ -54,10 +55,14 @@ NARROWEST_RATIO = 3
 SMALL_TIED = 2048
 # Up to this many floats, the C++ kernels hold the votes and the couplings, where they would form them again.
 MOST_HELD = 2**20
+# Up to this many entries, a normaliser saves launches by taking its lengths in float64.
+FEW_ENTRIES = 2**18
 # The GPU kernels hold a whole capsule in registers, and a competition holds all its parents there.
 WIDEST_PARENT = 1024
 MOST_COMPETING = 128
 LARGEST_MAP = 4096
+# Times the size of a child, padded, more parents would not fit in the shared memory of most GPUs.
+LARGEST_CONTEST = 8192
 
 
 class Choice(NamedTuple):
@@ -253,6 +258,11 @@ def fuses(request: str, parents: Tensor, start: Tensor) -> bool:
     """Return whether one GPU kernel takes a shared map's update. A compiler fuses the plain code itself."""
     fit = parents.numel() <= LARGEST_MAP and parents.is_contiguous() and start.dtype == parents.dtype
     return fit and not modes.watched() and _takes_small(requested(request), parents)
+
+
+def holds_contest(parents: int, child_dim: int) -> bool:
+    """Return whether one GPU kernel can hold a competition of this many parents."""
+    return parents <= MOST_COMPETING and padded(parents) * padded(child_dim) <= LARGEST_CONTEST
 
 
 def for_nearest(request: str, points: Tensor, ranks: int, plain: bool) -> str:

@@ -17,10 +17,13 @@ from somcaps.ops.rule import SoftRule
 from somcaps.ops.winners import scaled
 
 
-def _blocks(children: Tensor, weight: Tensor) -> tuple[list[slice], Tensor]:
-    """Return the blocks of samples, and the matrices as ``(I, Di, J * D)``."""
-    entries = weight.numel() // children.shape[2]
-    return cut(len(children), entries, children.device), weight.flatten(0, 1).permute(1, 2, 0).contiguous()
+def _blocks(children: Tensor, weight: Tensor) -> list[slice]:
+    return cut(len(children), weight.numel() // children.shape[2], children.device)
+
+
+def _times(left: Tensor, right: Tensor, factor: float) -> Tensor:
+    """Return ``factor * left @ right`` by one operator."""
+    return left.new_empty(*left.shape[:2], right.shape[2]).baddbmm_(left, right, beta=0, alpha=factor)
 
 
 def _votes(children: Tensor, matrices: Tensor, dim: int) -> Tensor:
@@ -33,24 +36,22 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 def iterate(children: Tensor, weight: Tensor, start: Tensor | None, *others: Any) -> list[Tensor]:
     rule: SoftRule = others[-1]
-    (blocks, matrices), (count, dim) = _blocks(children, weight), weight.shape[:2]
+    matrices, (count, dim) = weight.flatten(0, 1).permute(1, 2, 0).contiguous(), weight.shape[:2]
     if start is not None:
+        start = start.expand(len(children), count, dim)
         start = start if rule.norm is None else polar.join(polar.split(start), rule.norm)
-        start = start.expand(len(children), count, dim).reshape(len(children), count, 1, dim)
     sums, kept = [], []
-    for block in blocks:
+    for block in _blocks(children, weight):
         votes = _votes(children[block], matrices, dim)
-        parents = origin = None if start is None else start[block].flatten(0, 1)
+        parents = origin = None if start is None else start[block].reshape(-1, 1, dim)
         for step in range(rule.steps):
             if parents is None:
                 couplings = votes.new_full((len(votes), 1, len(matrices)), 1 if rule.summed else 1 / count)
                 kept += [couplings, couplings]
             else:
-                probes = scaled(parents, rule.sharpness)
-                couplings = (
-                    probes.bmm(votes.mT).view(-1, count, len(matrices)).softmax(1).flatten(0, 1)[:, None]
-                )
-                kept += [couplings, probes]
+                logits = _times(parents, votes.mT, rule.sharpness).view(-1, count, len(matrices))
+                couplings = logits.softmax(1).flatten(0, 1)[:, None]
+                kept += [couplings, parents]
             won = couplings.bmm(votes)
             if step + 1 < rule.steps:
                 moved = scaled(won, rule.rate) if origin is None else torch.add(origin, won, alpha=rule.rate)
@@ -59,45 +60,38 @@ def iterate(children: Tensor, weight: Tensor, start: Tensor | None, *others: Any
                 parents = parents + moved if rule.accumulate and parents is not None else moved
                 kept += vectors
         sums.append(won.view(-1, count, dim))
-    vectors = polar.split(_joined(sums))
-    lengths = polar.curve(vectors.size, rule.capsule_norm)
-    return [vectors.direction * lengths, lengths.squeeze(-1).clone(), *vectors, *kept]
+    won = _joined(sums).detach()  # no view, so that the caller may change it
+    vectors = polar.split(won)
+    lengths = polar.curve(vectors, rule.capsule_norm)
+    if rule.capsule_norm is None:
+        return [won, lengths.squeeze(-1).detach(), matrices, vectors.direction, vectors.direction, *kept]
+    return [vectors.direction * lengths, lengths.squeeze(-1).detach(), matrices, *vectors, *kept]
 
 
-def iterate_backward(
-    grads: Sequence[Any],
-    needs: Sequence[bool],
-    kept: Sequence[Tensor],
-    children: Tensor,
-    weight: Tensor,
-    *others: Any,
-) -> list[Tensor | None]:
-    start, rule = others[0], others[-1]
-    (blocks, matrices), (count, dim) = _blocks(children, weight), weight.shape[:2]
+def iterate_backward(grads: Sequence[Any], needs: Sequence[bool], kept: Any, *arguments: Any) -> list[Any]:
+    children, weight, start, *_, rule = arguments
+    (matrices, *kept), (count, dim) = kept, weight.shape[:2]
     by_size = None if grads[1] is None else grads[1].unsqueeze(-1)
     by_sums = polar.through(Polar(*kept[:2]), rule.capsule_norm, grads[0], by_size)
     by_children, by_matrices, each = [], None, 4 * rule.steps - 2
-    for index, block in enumerate(blocks):
+    for index, block in enumerate(_blocks(children, weight)):
         own, x = kept[2 + index * each :], children[block].transpose(0, 1)
         grad, later, factors, rows = by_sums[block].reshape(-1, 1, dim), None, [], []
         votes = None if rule.detach else _votes(children[block], matrices, dim)
         for step in reversed(range(rule.steps)):
-            couplings, probes = own[4 * step : 4 * step + 2]
+            couplings, parents = own[4 * step : 4 * step + 2]
             factors.append(couplings), rows.append(grad)  # type: ignore[func-returns-value]
             if votes is None or (step == 0 and start is None):
                 break
             shares = couplings.view(-1, count, len(matrices))
-            by_logits = grad.bmm(votes.mT).view_as(shares).mul_(shares)
-            by_logits = by_logits.addcmul_(shares, by_logits.sum(1, keepdim=True), value=-1).view_as(
-                couplings
-            )
-            factors.append(by_logits), rows.append(probes)  # type: ignore[func-returns-value]
+            by_shares = _times(grad, votes.mT, rule.sharpness).view_as(shares)
+            by_logits = torch.ops.aten._softmax_backward_data(by_shares, shares, 1, shares.dtype)
+            factors.append(by_logits.view_as(couplings)), rows.append(parents)  # type: ignore[func-returns-value]
             if step > 0:
-                by_parents = scaled(by_logits.bmm(votes), rule.sharpness)
+                by_parents = factors[-1].bmm(votes)
                 later = later + by_parents if rule.accumulate and later is not None else by_parents
-                grad = scaled(
-                    polar.through(Polar(*own[4 * step - 2 : 4 * step]), rule.norm, later), rule.rate
-                )
+                vectors = Polar(*own[4 * step - 2 : 4 * step])
+                grad = scaled(polar.through(vectors, rule.norm, later), rule.rate)
         # The votes' gradient takes the place of the votes.
         by_votes = x.new_empty(len(x), len(grad), dim).transpose(0, 1) if votes is None else votes
         torch.bmm(torch.cat(factors, 1).mT, torch.cat(rows, 1), out=by_votes)

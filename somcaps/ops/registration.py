@@ -65,7 +65,7 @@ class Operator:
 
     def __call__(self, backend: str, *arguments: Any) -> Any:
         form = self.forms[backend]
-        if form.axes and not trusted((form.forward, form.backward, self.reference), form.axes, arguments):
+        if form.axes and not self._trusts(form, arguments):
             return self.reference(*_widened(arguments))
         tensors, learning = arguments[: self.num_tensors], False
         for x in tensors:
@@ -77,6 +77,9 @@ class Operator:
         else:
             found = self.run(backend, arguments)
         return found[0] if self.outputs == 1 else found[: self.outputs]
+
+    def _trusts(self, form: Form, arguments: Sequence[Any]) -> bool:
+        return not form.axes or trusted((form.forward, form.backward, self.reference), form.axes, arguments)
 
     def run(self, backend: str, arguments: Sequence[Any]) -> Sequence[Tensor]:
         """Run a forward form. The way through torch's dispatcher costs more than a small kernel."""
@@ -98,15 +101,17 @@ class Operator:
         arguments, kept = (*saved[: self.num_tensors], *ctx.options), list(saved[self.num_tensors :])
         if not present:
             return [None] * len(needs)
-        watched = modes.watched()
-        if torch.is_grad_enabled() or not (watched or all(map(_has_memory, present))):
+        watched, form = modes.watched(), self.forms[ctx.backend]
+        # Torch's precision may have changed since the forward pass, which makes for other GPU kernels.
+        usable = watched or (all(map(_has_memory, present)) and self._trusts(form, arguments))
+        if torch.is_grad_enabled() or not usable:
             return _spread(self._by_reference(arguments, grads, needs), needs)
         if watched and (ctx.backend != "torch" or torch.compiler.is_compiling()):
             return _spread(
                 self.backward(ctx.backend, list(grads), needs, kept, *self._flat(arguments)), needs
             )
         with no_autocast(saved[0].device):
-            return self.forms[ctx.backend].backward(grads, needs, kept, *arguments)  # type: ignore[misc]
+            return form.backward(grads, needs, kept, *arguments)  # type: ignore[misc]
 
     def _by_reference(
         self, arguments: Sequence[Any], grads: Sequence[Tensor | None], needs: Sequence[bool]

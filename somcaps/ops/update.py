@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from somcaps.ops.gpu import forms as gpu
 from somcaps.ops.gpu.trust import trusted
@@ -18,12 +19,12 @@ from somcaps.ops.rule import State, Update
 REACH = 1000.0
 
 
-def divisor(total: Tensor) -> Tensor:
+def divisor(total: Any) -> Any:
     """Return a total to divide by, with 1 in place of 0. Weighted votes can number less than 1."""
     return total + (total == 0)
 
 
-def win_ratio(wins: Tensor, num_votes: Tensor) -> Tensor:
+def win_ratio(wins: Tensor, num_votes: Tensor | int) -> Tensor:
     """Return the softmax, over parents, of each parent's share of the votes.
 
     Args:
@@ -37,7 +38,7 @@ def som_update(
     parents: Tensor,
     won: Tensor,
     mass: Tensor,
-    num_votes: Tensor,
+    num_votes: Tensor | int,
     *,
     lr: float = 1.0,
     radical: bool = False,
@@ -60,52 +61,42 @@ def som_update(
         ratio: A factor for each parent, from :func:`win_ratio`.
     """
     rate = lr / divisor(num_votes)
-    rate = (rate if ratio is None else rate * ratio).unsqueeze(-1)
+    rate = rate if ratio is None else rate * ratio
+    rate = rate.unsqueeze(-1) if isinstance(rate, Tensor) else rate
     if radical:
         return (parents * (iterations - 1) + rate * won) / iterations
-    return parents + rate * (won - mass.unsqueeze(-1) * parents)
+    step = torch.addcmul(won, mass.unsqueeze(-1), parents, value=-1)
+    return parents.addcmul(rate, step) if isinstance(rate, Tensor) else parents.add(step, alpha=rate)
 
 
 def move(
-    parents: Tensor,
-    won: Tensor,
-    mass: Tensor,
-    wins: Tensor,
-    count: Tensor,
-    present: Tensor | None,
-    update: Update,
+    parents: Tensor, won: Tensor, mass: Tensor, wins: Tensor, count: Any, present: Any, update: Update
 ) -> Tensor:
     """Return `som_update` under these options. Only the parents that are ``present`` share the win ratio."""
     ratio = None
     if update.use_win_ratio and present is None:
         ratio = win_ratio(wins, count)
-    elif update.use_win_ratio and present is not None:
-        ratio = torch.where(
-            present | ~present.any(-1, keepdim=True), wins / divisor(count), -torch.inf
-        ).softmax(-1)
+    elif update.use_win_ratio:
+        competing = present | ~present.any(-1, keepdim=True)
+        ratio = torch.where(competing, wins / divisor(count), -torch.inf).softmax(-1)
+    lr, iterations = update.lr, update.iterations
     return som_update(
-        parents,
-        won,
-        mass,
-        count,
-        lr=update.lr,
-        radical=update.radical,
-        iterations=update.iterations,
-        ratio=ratio,
+        parents, won, mass, count, lr=lr, radical=update.radical, iterations=iterations, ratio=ratio
     )
 
 
-def settle(moved: Tensor, parents: Tensor, voted: Tensor, update: Update) -> Tensor:
+def settle(moved: Tensor, parents: Tensor, voted: Tensor | None, update: Update) -> Tensor:
     """Return the moved parents under their norm or, where no vote was cast, the old ones."""
-    return torch.where(voted.unsqueeze(-1), normed(moved, update.parent_norm), parents)
+    moved = normed(moved, update.parent_norm)
+    return moved if voted is None else torch.where(voted.unsqueeze(-1), moved, parents)
 
 
-def log_sizes(sizes: Tensor) -> Tensor:
+def log_sizes(sizes: Tensor) -> list[Tensor]:
     """Return the sum of the logs of the votes' sizes, each at least 1, and how many votes are not zero.
 
     Their geometric mean is hardly moved by a few huge ones, and its parts add up across processes.
     """
-    return torch.stack([sizes.clamp_min(1).log().sum(), (sizes > 0).sum(dtype=sizes.dtype)])
+    return [sizes.clamp_min(1).log().sum(), vector_norm(sizes, 0)]
 
 
 def _ceiling(parents: Tensor) -> float:
@@ -119,7 +110,7 @@ def commit(
     parents: Tensor,
     peak: Tensor,
     wins: Tensor,
-    sizes: Callable[[], Tensor],
+    sizes: Callable[[], list[Tensor]],
     update: Update,
 ) -> tuple[Tensor, bool]:
     """Store the map that has moved from ``start`` to ``parents``, and count its ``wins``, if it is sound.
@@ -130,21 +121,22 @@ def commit(
     Returns:
         The map that holds now, and whether the host can see that the update was skipped.
     """
-    skipped = False
+    skipped, wins = False, wins.round().long()
     if not (free_to_read(peak) and float(peak) <= REACH):
-        total, number = sizes().unbind()
-        typical = (total / divisor(number)).exp()
-        limit = REACH * typical
+        total, number = sizes()
+        typical, reach = (total / number.clamp_min(1)).exp(), REACH
         if update.parent_norm is not None or update.radical:  # the step cannot build up, however long it is
-            limit = limit * (1 + update.lr) * (typical if update.use_similarity else 1)
-        limit = limit.clamp_max(_ceiling(state.parents))
-        sound = peak <= torch.maximum(limit, start.abs().amax())
+            typical, reach = typical.square() if update.use_similarity else typical, reach * (1 + update.lr)
+        limit = (reach * typical).clamp_max(_ceiling(state.parents))
+        sound = peak <= torch.maximum(limit, vector_norm(start, torch.inf))
         # `where` drops the update without asking the host.
-        parents, wins = torch.where(sound, parents, start), torch.where(sound, wins, 0.0)
+        parents = torch.where(sound, parents, start)
+        state.win_counts.addcmul_(wins, sound)
         state.skipped_updates.add_(~sound)
         skipped = free_to_read(sound) and not sound
+    else:
+        state.win_counts.add_(wins)
     state.parents.copy_(parents)
-    state.win_counts.add_(wins.round().long())
     state.updates.add_(1)
     return parents, skipped
 

@@ -73,6 +73,9 @@ def rank_masks(similarity: Tensor, ranks: int, winners: str) -> list[Tensor]:
         return [soft if winners == "softmax" else 2 * soft - 1] * ranks
 
     rest = _batch_last(widen(similarity.detach()))
+    if ranks == 1 and not (rest.is_cpu or modes.needs_plain_code(())):  # in half as many launches
+        peak, first = rest.max(-2, keepdim=True)
+        return [_batch_first(torch.zeros_like(rest).scatter_(-2, first, peak.eq_(peak)), similarity)]
     priority = torch.arange(similarity.shape[-1], 0, -1, device=rest.device, dtype=rest.dtype)[:, None]
     masks = [_best(rest, priority)]
     for _ in range(ranks - 1):

@@ -17,6 +17,7 @@ from somcaps.functional.lattice import Topology
 from somcaps.ops import dispatch
 from somcaps.ops.norms import Norm
 from somcaps.ops.recomputation import read_map
+from somcaps.ops.resizing import normed
 from somcaps.ops.rule import State, Update
 from somcaps.ops.sync import add_across_ranks, several_ranks
 from somcaps.ops.update import commit, divisor, log_sizes, move, settle, step_once, warn_of_overshoot
@@ -42,40 +43,47 @@ def som_routing(
         sums = _compete(votes, start, contest, lattice)
         return step_once(state, start, sums, count, votes.sizes(), contest.winners == "tanh", update)
 
-    count, present = _voters(votes)
-    sizes = log_sizes(votes.sizes()) if sync else None
-    own = [] if sizes is None else [count, present.expand(len(start)).to(count.dtype), sizes]
-    parents, wins, peak = start, start.new_zeros(()), start.new_zeros(())
+    # Numbers that the host knows cost no launch.
+    known = votes.mask is None and votes.weights is None and votes.parent_mask is None
+    known = known and not (sync or torch.compiler.is_compiling() or 0 in votes.shape)
+    count, present = (votes.shape[0] * votes.shape[1], None) if known else _voters(votes)
+    sizes = log_sizes(votes.sizes()) if sync else []
+    own = [count, present.expand(len(start)).to(count.dtype), *sizes] if sync else []
+    parents = wins = peak = start
     for iteration in range(update.iterations):
         won, tallies = _compete(votes, parents, contest, lattice)
         if sync:
-            parents, (won, tallies, count, offered, sizes) = add_across_ranks(parents, [won, tallies, *own])
+            parents, (won, tallies, count, offered, *sizes) = add_across_ranks(parents, [won, tallies, *own])
             start, present = parents if iteration == 0 else start, offered > 0
         mass, ranks, firsts = tallies.unbind()
-        wins = wins + ranks
+        wins = ranks if iteration == 0 else wins + ranks
         moved = move(parents, won, mass, wins, count, present, update)
-        parents, peak = settle(moved, parents, present, update), torch.maximum(peak, moved.abs().amax())
+        parents, largest = settle(moved, parents, present, update), vector_norm(moved, torch.inf)
+        peak = largest if iteration == 0 else torch.maximum(peak, largest)
 
     firsts = (firsts + count) / 2 if contest.winners == "tanh" else firsts
-    typical = (lambda: log_sizes(votes.sizes())) if sizes is None else (lambda: sizes)
+    typical = (lambda: sizes) if sync else (lambda: log_sizes(votes.sizes()))
     parents, skipped = commit(state, start, parents, peak, firsts, typical, update)
     if skipped:
         warn_of_overshoot(mass / count, update)
     return parents
 
 
-def poses(votes: Votes, parents: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the summed scores, and the capsules that `SOMRouting` describes."""
-    sums, size, tiny = votes.sum(), vector_norm(parents, dim=-1, keepdim=True), torch.finfo(votes.dtype).tiny
-    nodes = parents / size.clamp_min(tiny)
+def poses(votes: Votes, parents: Tensor, unit: bool) -> tuple[Tensor, Tensor]:
+    """Return the summed scores, and the capsules that `SOMRouting` describes. The parents may be ``unit``."""
+    sums, tiny = votes.sum(), torch.finfo(votes.dtype).tiny
+    size = None if unit else vector_norm(parents, dim=-1, keepdim=True)
+    nodes = parents if size is None else parents / size.clamp_min(tiny)
     along = (sums * nodes).sum(-1, keepdim=True)
-    lengths = torch.sigmoid(along * (4 * divisor(votes.count()).rsqrt()).unsqueeze(-1) - math.log(9))
+    scores = (along if size is None else along * size).squeeze(-1)
     tilted = nodes + torch.addcmul(sums, along, nodes, value=-1)
+    if not sums.is_cpu and votes.mask is None and votes.weights is None and dispatch.may_cut((sums,)):
+        logits = torch.rsub(along, -math.log(9), alpha=-4 / math.sqrt(max(votes.shape[1], 1)))
+        return scores, logits.sigmoid() * normed(tilted, "unit")  # in fewer launches than what follows
+    lengths = torch.sigmoid(along * (4 * divisor(votes.count()).rsqrt()).unsqueeze(-1) - math.log(9))
     # With a largest entry of 1, no square overflows.
     tilted = tilted / tilted.detach().abs().amax(-1, keepdim=True).clamp_min(tiny)
-    return (along * size).squeeze(-1), tilted * (
-        lengths * tilted.square().sum(-1, True).clamp_min(0.5).rsqrt()
-    )
+    return scores, tilted * (lengths * tilted.square().sum(-1, True).clamp_min(0.5).rsqrt())
 
 
 def _voters(votes: Votes) -> tuple[Tensor, Tensor]:
@@ -259,7 +267,8 @@ class SOMRouting(SOMRouter, MovingMap):
                 "parent_norm to constrain the map, or set frozen=True."
             )
         nodes, updates = self.parents, self._buffers["_updates"]
-        parents, votes = read_map(nodes, updates, updating).to(votes.dtype), self._prepare(votes)
+        parents = read_map(nodes, updates, updating, copy=not updating)  # an update makes a new tensor
+        parents, votes = parents.to(votes.dtype), self._prepare(votes)
         if updating:
             state = State(nodes, self._buffers["win_counts"], self._buffers["skipped_updates"], updates)
             contest, update, sync = self._contest(), self._update(), self.sync and several_ranks()
@@ -270,7 +279,8 @@ class SOMRouting(SOMRouter, MovingMap):
             parents = moved
         if self.capsules == "map":
             return MapRouted(self._reduce(votes.total_similarity(parents, self.metric), votes), parents)
-        scores, capsules = poses(votes, parents)
+        unit = updating and self.parent_norm == "unit" and votes.parent_mask is None
+        scores, capsules = poses(votes, parents, unit)
         return Routed(self._reduce(scores, votes), capsules)
 
     def assign(self, votes: Votes) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from somcaps.ops.winners import Contest, neighbourhood, rank_masks
-from somcaps.votes.base import Votes, compared
+from somcaps.votes.base import Votes, compared, counted
 
 
 def ranking(
@@ -26,10 +26,13 @@ def ranking(
 
 def compete(parts: Iterable[Votes], parents: Tensor, contest: Contest) -> tuple[Tensor, Tensor]:
     """Return `Votes.compete`, added up over groups of detached votes, each of which stays in the cache."""
-    won, tallies = torch.zeros_like(parents), parents.new_zeros(3, parents.shape[0])
+    totals = None
     for part in parts:
         pull, masks = ranking(part, parents, contest)
-        wins = torch.stack([part.mass(mask).sum(0) for mask in masks])
-        mass = wins[0] if pull is masks[0] else part.mass(pull).sum(0)
-        won, tallies = won + part.pooled_sum(pull), tallies + torch.stack([mass, wins.sum(0), wins[0]])
-    return won, tallies
+        wins = [counted(part, mask).sum((0, 1)) for mask in masks]
+        mass = wins[0] if pull is masks[0] else counted(part, pull).sum((0, 1))
+        alike = pull is masks[0] and len(masks) == 1
+        tallies = mass.expand(3, -1) if alike else torch.stack([mass, sum(wins[1:], wins[0]), wins[0]])
+        won = part.pooled_sum(pull)
+        totals = (won, tallies) if totals is None else (totals[0] + won, totals[1] + tallies)
+    return totals or (torch.zeros_like(parents), parents.new_zeros(3, parents.shape[0]))

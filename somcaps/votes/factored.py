@@ -113,14 +113,11 @@ class FactoredVotes(Factors):
         if euclidean and self._shared:
             return self._choose("distances", formed="shared votes are smaller than their distances"), None
         backend = self._choose("compete", parents, self.weights)
-        plain = self._norm is None and not euclidean and parents.shape[0] <= dispatch.MOST_COMPETING
+        plain = backend == "triton" and self._norm is None and not euclidean
+        plain = plain and dispatch.holds_contest(parents.shape[0], self._weight.shape[3])
         # The kernels have one weight for each child, where shared votes may have several.
         by_vote = self._gains is not None or (self.weights is not None and self._repeats > 1)
-        if (
-            by_vote
-            or self.parent_mask is not None
-            or not (backend == "cpp" or (backend == "triton" and plain))
-        ):
+        if by_vote or self.parent_mask is not None or not (backend == "cpp" or plain):
             return backend, None
         whole = self.weights is None and self.mask is None
         weights = None if whole else self.counts()[:, :: self._repeats].detach()
@@ -137,6 +134,7 @@ class FactoredVotes(Factors):
         if backend == "reference":
             return self._stored().compete(parents, *contest)
         votes = self._detached().using("torch") if backend == "cpp" else self._detached()
+        votes._rows = None if parents.is_cpu else votes._wide()  # only a CPU gains from another layout
         return compete(votes._parts(parents.shape[0]), parents, contest)
 
     def step_map(self, state: State, contest: Contest, update: Update) -> Tensor | None:

@@ -10,7 +10,7 @@ from somcaps._precision import widen
 from somcaps.ops import dispatch
 from somcaps.ops.nearest import nearest
 from somcaps.ops.norms import NORMS, Norm
-from somcaps.ops.pairs import add_up, squared_distances
+from somcaps.ops.pairs import add_up, exact_matmul, squared_distances
 from somcaps.ops.resizing import resize
 from somcaps.ops.update import divisor
 from somcaps.ops.winners import Contest, Metric, by_distance, neighbourhood
@@ -55,13 +55,13 @@ class StoredVotes(Votes):
         mean = ((counts * points).sum(1, keepdim=True) / divisor(count)).detach()
         offsets = counts * (points - mean)
         drift, scatter = offsets.sum(1, keepdim=True), (offsets * (points - mean)).sum((1, 2), keepdim=True)
-        across = (drift * mean).sum(2, keepdim=True) - drift @ parents.mT
+        across = (drift * mean).sum(2, keepdim=True) - exact_matmul(drift, parents.mT)
         return (count * squared_distances(mean, parents) + 2 * across + scatter)[:, 0] / -2
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         weights = checked_couplings(self, weights).mT.contiguous()
         if self.shape[2] == 1:
-            return zero_absent(weights @ self._votes.squeeze(2), self.parent_mask)
+            return zero_absent(exact_matmul(weights, self._votes.squeeze(2)), self.parent_mask)
         return zero_absent((weights.unsqueeze(2) @ self._matrices())[:, :, 0], self.parent_mask)
 
     def sum(self) -> Tensor:

@@ -1,6 +1,8 @@
 """How much work a training step gives the host, counted without a GPU."""
 
 from collections import Counter
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +13,10 @@ from benchmarks.gpu import without_launches
 from somcaps.ops import dispatch, modes
 from somcaps.ops.gpu import plans
 from somcaps.ops.nearest import nearest
+from somcaps.ops.winners import rank_masks
 from tests.contract.support import assert_near, step
 from tests.contract.test_devices import StayOnDevice
-from tests.gpu.checks import assert_agree, exact_twin
+from tests.gpu.checks import VOTES, assert_agree, buffers, exact_twin
 from tests.gpu.rounding import precision
 from tests.ops import draws
 
@@ -41,30 +44,60 @@ def operators(router, size, device, backend):
     )
     with StayOnDevice(device), Operators() as seen:
         torch.autograd.grad(layer(x).scores, [x, layer.votes.weight], grad)
-    return seen.names
+    return [name for name in seen.names if "empty" not in name and name != "_unsafe_view"]
 
 
 @pytest.mark.parametrize("size", [USUAL, (64, 64, 8, 10, 8), (1, 1152, 8, 10, 16)], ids=str)
 @pytest.mark.parametrize(
-    ("router", "most"), [(sc.PerSampleSOMRouting, 16), (sc.DynamicRouting, 22), (sc.SOMRouting.thesis, 16)]
+    ("router", "most"), [(sc.PerSampleSOMRouting, 16), (sc.DynamicRouting, 22), (sc.SOMRouting, 22)]
 )
 def test_a_step_on_triton_takes_few_launches_and_reads_no_value(router, most, size, monkeypatch):
     monkeypatch.setattr(modes, "is_in_torch_dispatch_mode", lambda: False)  # so it sees inside our operators
-    with without_launches() as launches:
+    with without_launches() as launches, mock.patch.object(torch.Tensor, "is_cpu", False):
         names = operators(router, size, "cpu", "triton")
-    launches += [name for name in names if "empty" not in name and name != "_unsafe_view"]
+    launches += names
     assert 8 < len(launches) <= most, Counter(launches)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-@pytest.mark.parametrize(("router", "most"), [(sc.PerSampleSOMRouting, 61), (sc.DynamicRouting, 118)])
+@pytest.mark.parametrize(
+    ("router", "most"),
+    [(sc.SOMRouting, 54), (sc.SOMRouting.thesis, 43), (sc.PerSampleSOMRouting, 37), (sc.DynamicRouting, 91)],
+)
 def test_a_step_in_pytorch_takes_few_operators_on_an_accelerator(router, most, backend):
     names = operators(router, USUAL, "meta", backend)
     assert 20 < len(names) <= most, Counter(names)
 
 
+@pytest.mark.parametrize("kind", ["reduced", "shared"])
+@pytest.mark.parametrize(
+    "router",
+    [sc.SOMRouting, sc.SOMRouting.thesis, partial(sc.SOMRouting, thetas=(1, 0.3), use_win_ratio=True)],
+)
+def test_those_operators_move_a_map_as_the_reference_does(router, kind, device):
+    layer, x = sc.CapsuleLayer(VOTES[kind](), router(4, 5), backend="torch"), torch.randn(5, 6, 3)
+    twin, tied, spoilt, huge = exact_twin(layer), x.clone(), x.clone(), x.clone()
+    tied[0], spoilt[1, 2, 0], huge[0, 0] = 0, torch.nan, 1e12
+    layer.to(device)
+    for batch in (x, tied, spoilt, huge):
+        with mock.patch.object(torch.Tensor, "is_cpu", False):
+            found = step(layer, (batch.to(device),))
+        expected = step(twin, (batch.double(),))
+        assert_agree(buffers(layer), buffers(twin))
+        if batch is x or batch is tied:
+            assert_agree(found, expected)
+    assert layer.routing.skipped_updates == 2
+
+
+def test_they_give_a_tie_to_the_first_parent_and_a_nan_to_none(device):
+    similarity = torch.tensor([[1, 2, 2], [0, torch.nan, 1], [-torch.inf] * 3], device=device)
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        assert rank_masks(similarity, 1, "hard")[0].tolist() == [[0, 1, 0], [0, 0, 0], [1, 0, 0]]
+
+
 @pytest.mark.parametrize("block", [2**20, 300])
-def test_that_form_equals_the_reference(block, device, monkeypatch):
+def test_a_whole_rule_in_them_equals_the_reference(block, device, monkeypatch):
+    monkeypatch.setattr(dispatch, "FEW_ENTRIES", block - 300)
     monkeypatch.setattr(dispatch, "CPU_BLOCK", block)
     monkeypatch.setattr(dispatch, "ACCELERATOR_BLOCK", block)
     for seed in range(20):
@@ -83,6 +116,15 @@ def test_it_does_not_overflow_either(router, scale, device, monkeypatch):
     sizes = [out.abs().max().clamp_min(1e-30) for out in found["outputs"]]
     for one, other, size in zip(found["outputs"], step(layer, (x,))["outputs"], sizes, strict=True):
         assert_near(one / size, other / size, 1e-4)
+
+
+@pytest.mark.parametrize("capsule_norm", [None, "squash"])
+def test_its_results_may_be_changed_in_place(capsule_norm, monkeypatch):
+    monkeypatch.setattr(dispatch, "_in_blocks", lambda *_: True)
+    router = sc.PerSampleSOMRouting(4, 6, capsule_norm=capsule_norm)
+    layer, x = sc.CapsuleLayer(sc.ReducedVotes(7, 3, 4, 6), router, backend="torch"), torch.randn(5, 7, 3)
+    found, layer.backend = step(layer, (x,), lambda x: [out.mul_(2) for out in layer(x)]), "reference"
+    assert_near(found, step(layer, (x,), lambda x: [2 * out for out in layer(x)]), 1e-4)
 
 
 @pytest.mark.parametrize(

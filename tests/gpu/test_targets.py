@@ -18,6 +18,7 @@ from somcaps.ops.gpu import forms, plans, trust
 from somcaps.ops.nearest import nearest
 from tests.contract.support import step
 from tests.gpu.conftest import at_least, needs_triton, process
+from tests.gpu.rounding import precision
 
 pytestmark = [needs_triton, pytest.mark.slow]
 PRODUCTS = {"similarity", "gather", "scatter", "outer", "by_child", "by_matrix", "compete", "nearest"}
@@ -88,7 +89,7 @@ def usual_layers(routers, dim):
 
 def largest_tiles():
     """Launch the kernels that take the most shared memory."""
-    for child_dim, parents in ((64, 128),):
+    for child_dim, parents in ((64, 128), (128, 128)):
         votes = sc.ReducedVotes(16, child_dim, parents, 16)
         sc.CapsuleLayer(votes, sc.SOMRouting(parents, 16), backend="triton")(torch.zeros(128, 16, child_dim))
     x, w = torch.zeros(128, 16, 128), torch.zeros(4, 64, 16, 128)
@@ -132,7 +133,8 @@ def varied_calls(batch, count, types, parents):
             for used in (slice(0, 1), slice(1, 2), slice(0, 2)):
                 with torch.autocast("cpu", enabled=dtype != torch.float32):
                     outputs = layer(x)[used]
-                sum(out.sum() for out in outputs).backward()
+                with precision("high" if used.start else "highest"):
+                    sum(out.sum() for out in outputs).backward()
     nearest(torch.zeros(batch, 16), torch.zeros(parents, 16), backend="triton")
 
 

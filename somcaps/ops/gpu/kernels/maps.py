@@ -127,14 +127,14 @@ def update(
     moved = normalize(moved, NORM)
     moved = tl.where(sound & (count > 0), moved, old)
     tl.store(out + at, moved, inside)
-    tl.store(parents + at, moved, inside)
 
     firsts = tl.load(tallies + 2 * J + j, j < J, 0.0)
     firsts = tl.where(sound, (firsts + count) / 2 if SIGNED else firsts, 0.0)
     whole = tl.floor(firsts).to(tl.int64)
     whole += (firsts - whole > 0.5) | ((firsts - whole == 0.5) & (whole % 2 != 0))  # a half goes to the even
     counts, skips, steps = tl.load(win_counts + j, j < J, 0), tl.load(skipped), tl.load(updates)
-    tl.debug_barrier()  # several threads read each of them
+    tl.debug_barrier()  # several threads read each of them, and `start` may be `parents`
+    tl.store(parents + at, moved, inside)
     tl.store(win_counts + j, counts + whole, j < J)
     tl.store(skipped, skips + (sound == 0))
     tl.store(updates, steps + 1)
