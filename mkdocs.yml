@@ -13,7 +13,7 @@ watch: [README.md, CONTRIBUTING.md, examples, somcaps]
 
 nav:
   - Home: index.md
-  - Installing and upgrading: installing.md
+  - Installing: installing.md
   - Tasks:
       - Add a capsule layer: layers.md
       - Route a set: sets.md

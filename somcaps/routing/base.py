@@ -73,10 +73,7 @@ class Router(Configured):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.num_parents = num_parents
-        self.dim = dim
-        if total_weight is not None:
-            self.total_weight = total_weight
+        self._configure(num_parents=num_parents, dim=dim, total_weight=total_weight)
 
     @property
     def stack_gain(self) -> float:
@@ -101,9 +98,7 @@ class Router(Configured):
         Raises:
             ValueError: If the scores are not linear in the children. The message says why.
         """
-        raise ValueError(
-            f"only SOMRouting's scores are linear in the votes, and this is {type(self).__name__}"
-        )
+        raise ValueError(f"only SOMRouting's scores are linear, and this is {type(self).__name__}")
 
     def assignments(
         self,
@@ -147,12 +142,9 @@ class Router(Configured):
         dtype, kind = votes.dtype if mixed else votes.source_dtype, type(routed)
         scores, capsules = routed.scores.to(dtype).contiguous(), routed.capsules.to(dtype)
         capsules = capsules.expand(batch, -1, -1) if kind is MapRouted else capsules.contiguous()
-        if votes.parent_mask is not None:
-            scores, capsules = (
-                zero_absent(scores, votes.parent_mask),
-                zero_absent(capsules, votes.parent_mask),
-            )
-        return kind(scores, capsules)
+        if votes.parent_mask is None:
+            return kind(scores, capsules)
+        return kind(zero_absent(scores, votes.parent_mask), zero_absent(capsules, votes.parent_mask))
 
     def _weighed(
         self, votes: Tensor | Votes, mask: Tensor | None, weights: Tensor | None, parent_mask: Tensor | None
@@ -172,12 +164,10 @@ class Router(Configured):
             votes = weigh(votes, weights, parent_mask, self.num_parents, self.total_weight)
         weighed = votes.weights is not None and not self.takes_weights
         if weighed or (votes.parent_mask is not None and not self.takes_parent_mask):
-            given, flag = (
-                ("weights or a total_weight", "weights") if weighed else ("a parent_mask", "parent_mask")
-            )
+            given = "weights or a total_weight" if weighed else "a parent_mask"
             raise TypeError(
                 f"{type(self).__name__} got {given}, which its rule may not support. If it does, set "
-                f"takes_{flag} = True in its class; docs/custom-routers.md says what that takes"
+                f"takes_{'weights' if weighed else 'parent_mask'} = True in its class"
             )
         return votes
 
@@ -197,12 +187,7 @@ class Router(Configured):
             )
 
     def extra_repr(self) -> str:
-        given = list(inspect.signature(type(self)).parameters.values())[2:]
-        changed = [
-            each.name
-            for each in given
-            if each.name in self._known and getattr(self, each.name) != each.default
-        ]
-        return ", ".join(
-            [f"{self.num_parents}, {self.dim}", *[f"{name}={getattr(self, name)!r}" for name in changed]]
-        )
+        usual = {name: each.default for name, each in inspect.signature(type(self)).parameters.items()}
+        names = [name for name in list(usual)[2:] if name in self._known]
+        options = [f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != usual[name]]
+        return ", ".join([f"{self.num_parents}, {self.dim}", *options])
