@@ -13,9 +13,9 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -77,6 +77,12 @@ def without_launches(stub: bool = True) -> Iterator[list[str]]:
                 mock.patch.object(Launch, "__call__", lambda self, *_: launches.append(self.kernel))
             )
         yield launches
+
+
+def as_if_on_gpu() -> AbstractContextManager[object]:
+    """Return a context in which CPU tensors take the branches that are meant for a GPU."""
+    import_module("torch._dynamo")  # which notes the attributes of a tensor as it is imported
+    return mock.patch.object(torch.Tensor, "is_cpu", False)
 
 
 def compiled_baseline(size: Size) -> nn.Module:
@@ -185,7 +191,7 @@ def host() -> dict[str, Any]:
     size, names = Size(2, 16, 8, 10, 16), ("SOM", "per-sample SOM", "dynamic")
     layers = {name: partial(speed.layer, router=ROUTERS[name], backend="triton") for name in names}
     cpu = torch.device("cpu")
-    with without_launches():
+    with without_launches(), as_if_on_gpu():
         steps = {
             name: speed.steps(build, size, cpu)[0]
             for name, build in (layers | {"nn.Linear": speed.linear}).items()
@@ -237,7 +243,10 @@ def main() -> None:
     for section in args.only:
         began, described = time.monotonic(), machine(torch.device("cpu"))
         if section != "host":
-            described = machine(CUDA) | {"host": described["device"], "triton": metadata.version("triton")}
+            described = machine(CUDA) | {
+                "host": described["device"],
+                "triton": import_module("triton").__version__,
+            }
         results[section] = {"machine": described, "rows": (rows := sections[section]())}
         save(args.out, results)
         print(f"{section}: {time.monotonic() - began:.0f} s", flush=True)

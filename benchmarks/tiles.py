@@ -47,7 +47,7 @@ def product(name: str, tile: Tile, size: Size) -> Callable[[], None]:
     out = w.new_empty(
         launch.grid[1], {"similarity": a[0], "gather": c[0], "scatter": x, "outer": w}[name].numel()
     )
-    given = {"similarity": (x, w, c, None, out, 0, 0), "gather": (x, w, a, out, 0)}
+    given = {"similarity": (x, w, c, None, out, 0, 0), "gather": (x, w, a, 0, out)}
     return lambda: launch(*given.get(name, (w if name == "scatter" else x, a, c, a, c, out)))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from somcaps.ops import polar
 from somcaps.ops.dispatch import cut
+from somcaps.ops.pairs import joined
 from somcaps.ops.polar import Polar
 from somcaps.ops.rule import SoftRule
 from somcaps.ops.winners import scaled
@@ -28,10 +29,6 @@ def _times(left: Tensor, right: Tensor, factor: float) -> Tensor:
 
 def _votes(children: Tensor, matrices: Tensor, dim: int) -> Tensor:
     return torch.bmm(children.transpose(0, 1), matrices).view(len(matrices), -1, dim).transpose(0, 1)
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def iterate(children: Tensor, weight: Tensor, start: Tensor | None, *others: Any) -> list[Tensor]:
@@ -60,7 +57,7 @@ def iterate(children: Tensor, weight: Tensor, start: Tensor | None, *others: Any
                 parents = parents + moved if rule.accumulate and parents is not None else moved
                 kept += vectors
         sums.append(won.view(-1, count, dim))
-    won = _joined(sums).detach()  # no view, so that the caller may change it
+    won = joined(sums).detach()  # no view, so that the caller may change it
     vectors = polar.split(won)
     lengths = polar.curve(vectors, rule.capsule_norm)
     if rule.capsule_norm is None:
@@ -101,4 +98,4 @@ def iterate_backward(grads: Sequence[Any], needs: Sequence[bool], kept: Any, *ar
         if needs[1]:
             by_matrices = x.mT.bmm(by_votes) if by_matrices is None else by_matrices.baddbmm_(x.mT, by_votes)
     by_weight = None if by_matrices is None else by_matrices.permute(2, 0, 1).unflatten(0, (count, dim))
-    return [_joined(by_children) if needs[0] else None, by_weight, None, None, None, None]
+    return [joined(by_children) if needs[0] else None, by_weight, None, None, None, None]

@@ -11,7 +11,7 @@ from somcaps._checks import check_choice, check_floats, check_int
 from somcaps._precision import no_autocast, wide_dtype
 from somcaps.ops import dispatch, library, modes
 from somcaps.ops.gpu import forms as gpu
-from somcaps.ops.pairs import centre_of, exact_matmul
+from somcaps.ops.pairs import centre_of, exact_matmul, joined
 from somcaps.ops.registration import Form, Operator
 
 Distance = Literal["euclidean", "manhattan"]
@@ -62,9 +62,8 @@ def nearest(
 
     if modes.exporting() or modes.needs_plain_code((points, nodes)):
         return by_torch(*arguments)[0]
-    return _operator(
-        dispatch.for_nearest(backend, points, ranks, metric == "euclidean" and not gaps), *arguments
-    )
+    plain = metric == "euclidean" and not gaps
+    return _operator(dispatch.for_nearest(backend, points, ranks, plain), *arguments)
 
 
 def _distances(steps: Tensor, metric: str) -> Tensor:
@@ -116,7 +115,7 @@ def by_torch(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool)
         pieces = _pieces(points, max(count, groups.count * (ranks + 2) * dim))
         with no_autocast(points.device):
             found = [groups.search(piece * scale) for piece in pieces]
-    return (_joined(found),)
+    return (joined(found),)
 
 
 def _any_batch() -> bool:
@@ -127,10 +126,6 @@ def _any_batch() -> bool:
 def _pieces(x: Tensor, width: int) -> tuple[Tensor, ...]:
     """Split the rows of ``x`` for work that holds ``width`` entries for each."""
     return (x,) if _any_batch() else x.split(dispatch.block(width, x.device))
-
-
-def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def lowest(costs: Tensor, ranks: int) -> Tensor:
@@ -144,7 +139,7 @@ def lowest(costs: Tensor, ranks: int) -> Tensor:
     for _ in range(ranks - 1):
         costs = costs.scatter(-1, found[-1], torch.inf)
         found.append(costs.min(-1, keepdim=True).indices)
-    return _joined(found, -1)
+    return joined(found, -1)
 
 
 def _by_differences(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> Tensor:
@@ -174,7 +169,7 @@ class _Groups:
             for some in _pieces(grouped, self.size * grouped[0].numel())
             for piece in some.split(dispatch.block(some.numel(), nodes.device), 1)
         ]
-        table = _joined(rows).unflatten(0, (self.count, self.size))
+        table = joined(rows).unflatten(0, (self.count, self.size))
         # A product may round equal nodes differently, so those whose earlier copies fill the ranks are out.
         copies = (table == 0).triu(1).sum(1, keepdim=True)
         self.table = table.masked_fill(copies >= ranks, torch.inf).flatten(0, 1)
@@ -192,10 +187,6 @@ class _Groups:
         return best.gather(1, lowest(_distances(steps, "euclidean"), self.ranks))
 
 
-def _by_reference(points: Tensor, nodes: Tensor, ranks: int, metric: str, gaps: bool) -> tuple[Tensor]:
-    return (reference(points, nodes, ranks, metric, gaps).contiguous(),)
-
-
 _operator = Operator(
     "nearest",
     "Tensor points, Tensor nodes, int ranks, str metric, bool gaps",
@@ -205,6 +196,6 @@ _operator = Operator(
         "triton": Form(gpu.nearest, axes="bD jD"),
         "cpp": Form(by_cpp),
         "torch": Form(by_torch),
-        "reference": Form(_by_reference),
+        "reference": Form(lambda *arguments: (reference(*arguments).contiguous(),)),
     },
 )

@@ -21,6 +21,11 @@ def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch.cat([left - high, high, high], -1) @ torch.cat([right, right - upper, upper], -2)
 
 
+def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Return `torch.cat`, without a copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
 def centre_of(nodes: Tensor) -> Tensor:
     """Return the point of the bounding box of ``(..., J, D)`` that is nearest to zero, ``(..., 1, D)``.
 

@@ -79,10 +79,8 @@ def move(
     elif update.use_win_ratio:
         competing = present | ~present.any(-1, keepdim=True)
         ratio = torch.where(competing, wins / divisor(count), -torch.inf).softmax(-1)
-    lr, iterations = update.lr, update.iterations
-    return som_update(
-        parents, won, mass, count, lr=lr, radical=update.radical, iterations=iterations, ratio=ratio
-    )
+    options: dict[str, Any] = {"lr": update.lr, "radical": update.radical, "iterations": update.iterations}
+    return som_update(parents, won, mass, count, ratio=ratio, **options)
 
 
 def settle(moved: Tensor, parents: Tensor, voted: Tensor | None, update: Update) -> Tensor:
@@ -153,16 +151,13 @@ def warn_of_overshoot(shares: Tensor, update: Update) -> None:
         )
 
 
-def _step_once(
-    start: Tensor, won: Tensor, tallies: Tensor, count: Tensor | None, sizes: Tensor, *others: Any
-) -> Tensor:
-    (*state, _, signed, update), (mass, wins, firsts) = others, tallies.unbind()
+def _step_once(start: Tensor, won: Tensor, tallies: Tensor, count: Any, *others: Any) -> Tensor:
+    (sizes, *state, _, signed, update), (mass, wins, firsts) = others, tallies.unbind()
     count = start.new_full((), sizes.numel()) if count is None else count
     moved = move(start, won, mass, wins, count, None, update)
     parents, firsts = settle(moved, start, count > 0, update), (firsts + count) / 2 if signed else firsts
-    return commit(
-        State(*state), start, parents, moved.abs().amax(), firsts, lambda: log_sizes(sizes), update
-    )[0]
+    peak = vector_norm(moved, torch.inf)
+    return commit(State(*state), start, parents, peak, firsts, lambda: log_sizes(sizes), update)[0]
 
 
 def step_once(

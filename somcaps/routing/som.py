@@ -39,14 +39,15 @@ def som_routing(
     """Move the map from ``start`` by the thesis's rule, store it, and return a copy."""
     once = update.iterations == 1 and votes.parent_mask is None and not sync
     if once and dispatch.fuses(votes.backend, state.parents, start):
-        count = None if votes.mask is None and votes.weights is None else votes.count().detach().sum()
+        counted = None if votes.mask is None and votes.weights is None else votes.count().detach().sum()
         sums = _compete(votes, start, contest, lattice)
-        return step_once(state, start, sums, count, votes.sizes(), contest.winners == "tanh", update)
+        return step_once(state, start, sums, counted, votes.sizes(), contest.winners == "tanh", update)
 
     # Numbers that the host knows cost no launch.
     known = votes.mask is None and votes.weights is None and votes.parent_mask is None
     known = known and not (sync or torch.compiler.is_compiling() or 0 in votes.shape)
-    count, present = (votes.shape[0] * votes.shape[1], None) if known else _voters(votes)
+    voters: tuple[Any, Any] = (votes.shape[0] * votes.shape[1], None) if known else _voters(votes)
+    count, present = voters
     sizes = log_sizes(votes.sizes()) if sync else []
     own = [count, present.expand(len(start)).to(count.dtype), *sizes] if sync else []
     parents = wins = peak = start

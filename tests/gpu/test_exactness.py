@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import somcaps as sc
+from benchmarks.gpu import as_if_on_gpu
 from somcaps._precision import rounds_products, takes_tf32
 from somcaps.ops import dispatch
 from somcaps.ops.nearest import nearest
@@ -49,7 +50,7 @@ def test_the_exact_product_is_so_in_values_where_the_plain_one_is_not(place):
 def test_its_two_parts_pass_the_gradients_of_the_plain_product(device):
     both = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 4, 3), (3, 5))]
     expected = torch.autograd.grad(torch.matmul(*both).square().sum(), both)
-    with mock.patch.object(torch.Tensor, "is_cpu", False), precision("high"):
+    with as_if_on_gpu(), precision("high"):
         found = torch.autograd.grad(exact_matmul(*both).square().sum(), both)
     torch.testing.assert_close(found, expected, rtol=1e-2, atol=5e-2)
 

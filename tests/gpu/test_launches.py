@@ -2,14 +2,13 @@
 
 from collections import Counter
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import somcaps as sc
-from benchmarks.gpu import without_launches
+from benchmarks.gpu import as_if_on_gpu, without_launches
 from somcaps.ops import dispatch, modes
 from somcaps.ops.gpu import plans
 from somcaps.ops.nearest import nearest
@@ -49,11 +48,11 @@ def operators(router, size, device, backend):
 
 @pytest.mark.parametrize("size", [USUAL, (64, 64, 8, 10, 8), (1, 1152, 8, 10, 16)], ids=str)
 @pytest.mark.parametrize(
-    ("router", "most"), [(sc.PerSampleSOMRouting, 16), (sc.DynamicRouting, 22), (sc.SOMRouting, 22)]
+    ("router", "most"), [(sc.SOMRouting, 19), (sc.PerSampleSOMRouting, 15), (sc.DynamicRouting, 18)]
 )
 def test_a_step_on_triton_takes_few_launches_and_reads_no_value(router, most, size, monkeypatch):
     monkeypatch.setattr(modes, "is_in_torch_dispatch_mode", lambda: False)  # so it sees inside our operators
-    with without_launches() as launches, mock.patch.object(torch.Tensor, "is_cpu", False):
+    with without_launches() as launches, as_if_on_gpu():
         names = operators(router, size, "cpu", "triton")
     launches += names
     assert 8 < len(launches) <= most, Counter(launches)
@@ -80,7 +79,7 @@ def test_those_operators_move_a_map_as_the_reference_does(router, kind, device):
     tied[0], spoilt[1, 2, 0], huge[0, 0] = 0, torch.nan, 1e12
     layer.to(device)
     for batch in (x, tied, spoilt, huge):
-        with mock.patch.object(torch.Tensor, "is_cpu", False):
+        with as_if_on_gpu():
             found = step(layer, (batch.to(device),))
         expected = step(twin, (batch.double(),))
         assert_agree(buffers(layer), buffers(twin))
@@ -91,7 +90,7 @@ def test_those_operators_move_a_map_as_the_reference_does(router, kind, device):
 
 def test_they_give_a_tie_to_the_first_parent_and_a_nan_to_none(device):
     similarity = torch.tensor([[1, 2, 2], [0, torch.nan, 1], [-torch.inf] * 3], device=device)
-    with mock.patch.object(torch.Tensor, "is_cpu", False):
+    with as_if_on_gpu():
         assert rank_masks(similarity, 1, "hard")[0].tolist() == [[0, 1, 0], [0, 0, 0], [1, 0, 0]]
 
 

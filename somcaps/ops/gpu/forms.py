@@ -24,7 +24,7 @@ def _forward(form: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(form)
     def run(*arguments: Any) -> Any:
         with on_device_of(arguments[0]):
-            return form(*[dense(x) if isinstance(x, Tensor) else x for x in arguments])
+            return form(*map(dense, arguments))
 
     return run
 
@@ -33,8 +33,7 @@ def _backward(form: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(form)
     def run(grads: Grads, needs: Needs, kept: Sequence[Tensor], *arguments: Any) -> Any:
         with on_device_of(arguments[0]):
-            arguments = tuple([dense(x) if isinstance(x, Tensor) else x for x in arguments])
-            return form([dense(grad) for grad in grads], needs, kept, *arguments)
+            return form([dense(grad) for grad in grads], needs, kept, *map(dense, arguments))
 
     return run
 
@@ -44,7 +43,9 @@ def _parts(launch: Launch, like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape if launch.grid[1] == 1 else (launch.grid[1], *shape))
 
 
-def _total(launch: Launch, parts: Tensor) -> Tensor:
+def _summed(launch: Launch, shape: Sequence[int], like: Tensor, *arguments: Any) -> Tensor:
+    """Launch a kernel that writes the parts of a result to its last tensor, and return their sum."""
+    launch(*arguments, parts := _parts(launch, like, *shape))
     return parts if launch.grid[1] == 1 else parts.sum(0)
 
 
@@ -55,29 +56,18 @@ def _similarity(p: Plan, x: Tensor, w: Tensor, c: Tensor) -> Tensor:
 
 
 def _gather(p: Plan, x: Tensor, w: Tensor, a: Tensor) -> Tensor:
-    launch = p.launch("gather")
-    launch(x, w, a, out := _parts(launch, w, p.B, p.J, p.D), 0)
-    return _total(launch, out)
+    return _summed(p.launch("gather"), (p.B, p.J, p.D), w, x, w, a, 0)
 
 
-def _factors(
-    p: Plan, needs: Needs, x: Tensor, w: Tensor, pairs: Pairs, steps: int = 1, first: int = 1
-) -> list[Any]:
+def _factors(p: Plan, needs: Needs, x: Tensor, w: Tensor, pairs: Pairs, steps: int, first: int) -> list[Any]:
     """Return the gradients of the children and the matrices, over all the pairs."""
     by_x = by_w = None
     if needs[0]:
-        launch = p.launch("scatter", steps, first)
-        launch(w, *pairs, by_x := _parts(launch, w, *x.shape))
-        by_x = _total(launch, by_x).to(x.dtype)
+        by_x = _summed(p.launch("scatter", steps, first), x.shape, w, w, *pairs).to(x.dtype)
     if needs[1]:
         launch = p.launch("outer", steps, first)
-        period = launch.fixed["period"]
-        launch(x, *pairs, by_w := _parts(launch, w, p.J, p.D, period or p.I, p.K))
-        by_w = (
-            _total(launch, by_w)
-            if period is None
-            else by_w.view(-1, p.J, p.D, period // p.T, p.T, p.K).sum((0, 3))
-        )
+        by_w = _summed(launch, (p.J, p.D, launch.fixed["period"] or p.I, p.K), w, x, *pairs)
+        by_w = by_w if p.T == p.I else by_w.unflatten(2, (-1, p.T)).sum(2)
     return [by_x, by_w]
 
 
@@ -88,11 +78,8 @@ def similarity(x: Tensor, w: Tensor, c: Tensor) -> tuple[Tensor]:
 
 @_backward
 def similarity_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, c: Tensor) -> list[Any]:
-    p = plan(x, w)
-    return [
-        *_factors(p, needs, x, w, (grads[0], c, None, None)),
-        _gather(p, x, w, grads[0]) if needs[2] else None,
-    ]
+    p, pairs = plan(x, w), (grads[0], c, None, None)
+    return [*_factors(p, needs, x, w, pairs, 1, 1), _gather(p, x, w, grads[0]) if needs[2] else None]
 
 
 @_forward
@@ -101,14 +88,9 @@ def weighted_sum(x: Tensor, w: Tensor, a: Tensor) -> tuple[Tensor]:
 
 
 @_backward
-def weighted_sum_backward(
-    grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, a: Tensor
-) -> list[Any]:
-    p = plan(x, w)
-    return [
-        *_factors(p, needs, x, w, (a, grads[0], None, None)),
-        _similarity(p, x, w, grads[0]) if needs[2] else None,
-    ]
+def weighted_sum_backward(grads: Grads, needs: Needs, _: Any, x: Tensor, w: Tensor, a: Tensor) -> list[Any]:
+    p, pairs = plan(x, w), (a, grads[0], None, None)
+    return [*_factors(p, needs, x, w, pairs, 1, 1), _similarity(p, x, w, grads[0]) if needs[2] else None]
 
 
 @_forward
@@ -124,9 +106,7 @@ def distances_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tens
     if needs[0]:
         p.launch("by_child", True)(x, w, c, grad, by_x := torch.empty_like(x))
     if needs[1]:
-        launch = p.launch("by_matrix")
-        launch(x, w, c, grad, by_w := _parts(launch, w, *w.shape))
-        by_w = _total(launch, by_w)
+        by_w = _summed(p.launch("by_matrix"), w.shape, w, x, w, c, grad)
     if needs[2]:
         by_c = 2 * (grad.sum(0).t().unsqueeze(-1) * c - _gather(p, x, w, grad))
     return [by_x, by_w, by_c]
@@ -154,30 +134,26 @@ def iterate(x: Tensor, w: Tensor, start: Tensor | None, *others: Any) -> list[Te
         else:
             move(parts, start, numbers, trail, *tuning, step - 1, steps, *sizes)
             compare(x, w, trail, None, couplings, step, to)
-        gather(x, w, couplings, parts, to)
+        gather(x, w, couplings, to, parts)
     p.launch("rows", "finish", rule.capsule_norm)(parts, trail, capsules, lengths, 2 * steps - 1, *sizes[:2])
     return [capsules, lengths, trail, couplings]
 
 
 @_backward
-def iterate_backward(
-    grads: Grads, needs: Needs, kept: Sequence[Tensor], x: Tensor, w: Tensor, *others: Any
-) -> list[Any]:
+def iterate_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, *others: Any) -> list[Any]:
     (start, _, _, numbers, _, rule), (trail, couplings), p = others, kept, plan(x, w)
     steps, rows = 1 if rule.detach else rule.steps, p.B * p.J
     # From this step on, gradients pass through the softmax.
     first = 1 if rule.detach or start is None else 0
-    by_won = w.new_empty(steps, p.B, p.J, p.D)
-    p.launch("rows", "finish_back", rule.capsule_norm)(
-        trail, *grads, by_won, 2 * rule.steps - 1, steps - 1, rows
-    )
+    by_won, finish = w.new_empty(steps, p.B, p.J, p.D), p.launch("rows", "finish_back", rule.capsule_norm)
+    finish(trail, *grads, by_won, 2 * rule.steps - 1, steps - 1, rows)
     by_logits = w.new_empty(steps - first, p.I, p.J, p.B) if steps > first else None
     compare, gather = p.launch("similarity", True), p.launch("gather")
     parts, later = _parts(gather, w, p.B, p.J, p.D), torch.empty_like(by_won) if rule.accumulate else None
     for step in reversed(range(first, steps)):
         compare(x, w, by_won, couplings, by_logits, step, step - first)
         if step > 0:
-            gather(x, w, by_logits, parts, step - first)
+            gather(x, w, by_logits, step - first, parts)
             tuning = float(rule.rate), float(rule.sharpness), step - 1, steps, gather.grid[1], rows
             p.launch("rows", "move_back", rule.norm)(parts, numbers, trail, later, by_won, *tuning)
     pairs = couplings, by_won, by_logits, None if by_logits is None else trail
@@ -185,10 +161,9 @@ def iterate_backward(
 
 
 @_forward
-def compete(
-    x: Tensor, w: Tensor, c: Tensor, thetas: Tensor, weights: Any, shared: bool, norm: None, *options: Any
-) -> tuple[Tensor, Tensor]:
-    launch = plan(x, w).launch("compete", len(c), shared, len(thetas), *options[:2])
+def compete(x: Tensor, w: Tensor, c: Tensor, thetas: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    weights, shared, _, winners, use_similarity, _ = others
+    launch = plan(x, w).launch("compete", len(c), shared, len(thetas), winners, use_similarity)
     launch(x, w, c, thetas, weights, out := w.new_empty(math.prod(launch.grid), c.numel() + 3 * len(c)))
     won, tallies = out.sum(0).split([c.numel(), 3 * len(c)])
     return won.view(c.shape), tallies.view(3, -1)
@@ -210,9 +185,8 @@ def resize(x: Tensor, norm: str) -> tuple[Tensor]:
 @_backward
 def resize_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, norm: str) -> list[Tensor]:
     count, given = x.numel() // x.shape[-1], (None, grads[0]) if norm == "length" else (grads[0], None)
-    _rows("finish_back", count, x.shape[-1], norm, x.device, x.dtype)(
-        x, *given, out := torch.empty_like(x), 0, 0, count
-    )
+    launch = _rows("finish_back", count, x.shape[-1], norm, x.device, x.dtype)
+    launch(x, *given, out := torch.empty_like(x), 0, 0, count)
     return [out]
 
 
@@ -223,10 +197,8 @@ def _update(shape: torch.Size, device: torch.device, signed: bool, *options: Any
     return Launch("maps:update", (1, 1), SIGNED=signed, **sizes, **named)
 
 
-def step_once(
-    start: Tensor, won: Tensor, tallies: Tensor, count: Tensor | None, sizes: Tensor, *others: Any
-) -> tuple[Tensor]:
-    *state, limits, signed, update = others
+def step_once(start: Tensor, won: Tensor, tallies: Tensor, *others: Any) -> tuple[Tensor]:
+    count, sizes, *state, limits, signed, update = others
     launch = _update(start.shape, start.device, signed, *update[2:])
     with on_device_of(start):
         given = dense(start), won.contiguous(), tallies.contiguous(), dense(count), dense(sizes)

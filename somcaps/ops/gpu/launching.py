@@ -24,9 +24,9 @@ def shared_memory(device: torch.device) -> int:
     return driver.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
-def dense(x: Tensor | None) -> Any:
-    """Return ``x`` contiguous and aligned, as every kernel takes its tensors to be."""
-    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg()):
+def dense(x: Any) -> Any:
+    """Return a tensor contiguous and aligned, as every kernel takes it to be, and anything else as it is."""
+    if not isinstance(x, Tensor) or (x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg()):
         return x
     return x.resolve_neg().clone(memory_format=torch.contiguous_format)
 

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,9 +26,7 @@ def distrust(device: torch.device) -> str | None:
     return "its kernels do not compile for ROCm" if torch.version.hip else _failed.get(device)
 
 
-def trusted(
-    forms: tuple[Callable[..., Any], Any, Callable[..., Any]], axes: str, arguments: Sequence[Any]
-) -> bool:
+def trusted(forms: tuple[Any, Any, Any], axes: str, arguments: Sequence[Any]) -> bool:
     """Return whether the code that these arguments compile to has passed, checking it if it is new.
 
     Args:
@@ -82,29 +80,21 @@ def _small(tensors: Sequence[Any], kept: Sequence[tuple[str, int]], tied: bool) 
     """Draw small tensors. Their entries have few bits, so that no rounding decides a competition."""
     sizes = {"b": _SAMPLES, "i": _CHILDREN, "t": 3 if tied else _CHILDREN, "j": 5, **dict(kept)}
     generator = torch.Generator().manual_seed(0)
-    found: list[Tensor | None] = []
-    for described in tensors:
-        if described is None:
-            found.append(None)
-            continue
-        word, dtype = described
+
+    def draw(word: str, dtype: torch.dtype) -> Tensor:
         values = torch.tensor([2.0, 1.0, -1.0, -2.0] if len(word) > 1 else [2.0, 1.0], device="cpu")
-        x = values[
-            torch.randint(len(values), [sizes[axis] for axis in word], generator=generator, device="cpu")
-        ]
+        picks = torch.randint(len(values), [sizes[axis] for axis in word], generator=generator, device="cpu")
         shrink = (sizes["i"] * sizes["K"] * sizes["D"]).bit_length() // 2 + 1 if "t" in word else 1
-        found.append((x / 2**shrink).to(dtype))
-    return found
+        return (values[picks] / 2**shrink).to(dtype)
+
+    return [None if described is None else draw(*described) for described in tensors]
 
 
 def _error(forward: Any, backward: Any, reference: Any, device: torch.device, *described: Any) -> float:
     """Return the worst error of the values and the gradients, as a multiple of what is allowed."""
-    given, options = _small(*described[:3]), described[3]
-    exact = [
-        x if x is None else x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
-        for x in given
-    ]
-    given = [None if x is None else x.to(device, copy=True) for x in given]
+    drawn, options = _small(*described[:3]), described[3]
+    given = [None if x is None else x.to(device, copy=True) for x in drawn]
+    exact = [x.double() if x is not None and x.is_floating_point() else x for x in drawn]
     leaves = [] if backward is None else [x.requires_grad_() for x in exact[:3] if x is not None]
     expected = reference(*exact, *options)
     expected = [expected] if isinstance(expected, Tensor) else list(expected)
@@ -119,15 +109,13 @@ def _error(forward: Any, backward: Any, reference: Any, device: torch.device, *d
         # An output that has no gradient compiles to other code.
         for used in [range(len(grads))] + [[at] for at in range(len(grads)) if len(grads) > 1]:
             sent = [grad.to(device) if at in used else None for at, grad in enumerate(grads)]
-            total = sum((expected[at] * grads[at]).sum() for at in used)
-            by_reference = torch.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)
+            totals = [(expected[at] * grads[at]).sum() for at in used]
+            by_reference = torch.autograd.grad(totals, leaves, retain_graph=True, allow_unused=True)
             by_kernels = backward(sent, needs, kept, *given, *options)
             pairs += [(x, y) for x, y in zip(by_kernels, by_reference, strict=False) if x is not None]
-    errors = []
-    for x, y in pairs:
-        allowed = (
-            2e-2 if x.element_size() == 2 else _TOLERANCES[precision()] if x.is_floating_point() else 1e-9
-        )
-        apart, size = (x.cpu().double() - y.detach()).norm(), y.detach().double().norm()
-        errors.append(apart / (allowed * size + 1e-5))
-    return float(torch.stack(errors).max())
+    return float(torch.stack([_apart(x, y.detach().double()) for x, y in pairs]).max())
+
+
+def _apart(found: Tensor, exact: Tensor) -> Tensor:
+    allowed = {torch.float32: _TOLERANCES[precision()], torch.int64: 1e-9}.get(found.dtype, 2e-2)
+    return (found.cpu().double() - exact).norm() / (allowed * exact.norm() + 1e-5)

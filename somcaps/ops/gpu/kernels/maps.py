@@ -178,9 +178,8 @@ def nearest(
             node, exact = first + at, tl.zeros((NT,), tl.float32)
             for part in range(0, D, DT):
                 d = part + tl.arange(0, DT)
-                apart = (
-                    load(points, n, D, d, live, d < D) * scale - load(nodes, node, D, d, live, d < D) * scale
-                )
+                point = load(points, n, D, d, live, d < D) * scale
+                apart = point - load(nodes, node, D, d, live, d < D) * scale
                 exact += tl.sum(apart * apart, 1)
             wins = live & ((exact < least) | ((exact == least) & (node < winner)))
             places = live & ((exact < second) | ((exact == second) & (node < runner_up)))

@@ -103,7 +103,7 @@ def similarity(
 
 @triton.jit(do_not_specialize=["step", "B", "I", "J", "types", "span"])
 def gather(
-    x, w, a, out, step, B, I, J, types, span,
+    x, w, a, step, out, B, I, J, types, span,
     K: tl.constexpr, D: tl.constexpr, BT: tl.constexpr, IT: tl.constexpr, KT: tl.constexpr, DT: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -185,6 +185,5 @@ def outer(
                 tl.trans(spread), load(parents + j * D, b, J * D, d, b < B, d < D), total, PRECISION
             )
     n, has_n = _columns(own, length, None, K, IT, KT)
-    store(
-        out + (part * J + j) * D * length * K, d, length * K, n, d < D, has_n, _swap(tl.trans(total), KT, IT)
-    )
+    out += (part * J + j) * D * length * K
+    store(out, d, length * K, n, d < D, has_n, _swap(tl.trans(total), KT, IT))

@@ -18,9 +18,8 @@ def polar(v):
     small = v / scale[:, None]
     root = tl.sqrt(tl.sum(small * small, 1))
     zero = root <= 1.1920929e-07
-    return small * tl.where(zero, 0.0, 1 / tl.where(zero, 1.0, root))[:, None], tl.where(
-        zero, 0.0, scale * root
-    )
+    inverse = tl.where(zero, 0.0, 1 / tl.where(zero, 1.0, root))
+    return small * inverse[:, None], tl.where(zero, 0.0, scale * root)
 
 
 @triton.jit
