@@ -39,6 +39,7 @@ def test_each_score_has_as_many_tries():
 
 
 @pytest.mark.parametrize("name", list(novelty.methods())[:3])
+@pytest.mark.filterwarnings("ignore:The column")
 def test_each_score_is_high_for_what_is_novel(name, monkeypatch):
     monkeypatch.setattr(novelty, "LATTICE", (2, 2))
     noise = 0.1 * torch.randn(6, 60, 3, generator=torch.Generator().manual_seed(0))

@@ -22,10 +22,12 @@ _MOST_POINTS = 400
 _OF_ALL, _OF_AVERAGE = 0.008, 0.05
 # A point's tie to the others falls by a factor of e over so many places in their order of nearness.
 _REACH = 1.5
-# Two points are no neighbours if they are so many times as far apart as either is from its fourth nearest.
-_GAP = 2.5
-# A cut replaces an earlier one if it costs less than this share, or parts less than this share of its links.
-_CLEARLY, _ISLANDS = 0.7, 0.35
+# Two points that are so many times as far apart as either is from its fourth nearest count only so much.
+_GAP, _ACROSS = 2.5, 0.1
+# A cut replaces another if it parts less than these shares of what that does, of both graphs or of links.
+_CLEARLY, _ISLANDS = 0.6, 0.45
+# A cut that may be led astray needs clusters of this share of the usual size.
+_SIZEABLE = 0.3
 # A stream's map is cut again once its rows have grown by this factor.
 _GROWTH = 1.01
 # A node hears its neighbours as this share of the rows of an average node.
@@ -38,8 +40,7 @@ class Cutter:
     """The means of the nodes' rows as weighted points, and two graphs of which are neighbours.
 
     In ``links``, each row joins its two nearest points. In ``ties``, each point is joined to its nearest few.
-    ``near`` is both, without what spans a gap. The nodes would not do as points,
-    since they are drawn into gaps and toward far rows.
+    The nodes themselves would not do, since they are drawn into gaps and toward far rows.
     """
 
     @_one_thread
@@ -49,7 +50,8 @@ class Cutter:
         means = rescale(means - means[busy].median(0).values, (0, 1))[0].numpy()
         points, weights = means[busy], self.hits[busy]
         if len(points) > _MOST_POINTS:
-            points = _centres(points, weights, _numbered(k_means(points, weights, _MOST_POINTS, 1)))
+            members = np.eye(_MOST_POINTS)[:, k_means(points, weights, _MOST_POINTS, 1)] * weights
+            points = members @ points / members.sum(1, keepdims=True).clip(1e-300)
         points = points[np.unique(squares(means[busy], points).argmin(1))]  # equal ones count once
         self.points, self.owners = points, squares(means, points).argmin(1)
         self.weights = np.bincount(self.owners, self.hits, len(points)).clip(weights.min())
@@ -66,7 +68,7 @@ class Cutter:
             np.add.at(links, tuple(self.owners[each] for each in pairs), fit.links[1].numpy())
             self.links = (links + links.T) / (2 * links.sum()) + 0.01 * self.ties
         reach = _GAP * self.apart[places, order[:, min(3, len(points) - 2)]]
-        self.near = (self.ties + self.links) * (self.apart < np.minimum.outer(reach, reach))
+        self.close = np.where(self.apart < np.minimum.outer(reach, reach), 1, _ACROSS)
 
     def cut(self, count: int) -> Tensor:
         """Return each node's cluster, the largest first. If there are fewer points, each is a cluster."""
@@ -87,6 +89,7 @@ class Cutter:
     def _groups(self, count: int) -> np.ndarray:
         """Take the mixture, unless a cut that follows the density parts clearly fewer neighbours."""
         points, weights = self.points, self.weights
+        near, links = (self.ties + self.links) * self.close, self.links * self.close
         if count == 1 or count >= len(points):
             return np.arange(len(points)) % count
         least, usual = weights.sum() * min(_OF_ALL, _OF_AVERAGE / count), weights
@@ -97,25 +100,25 @@ class Cutter:
                 break
             usual = usual * ~tiny
 
-        def cost(groups: np.ndarray) -> float:
-            scatter = weights @ np.square(points - _centres(points, weights, groups)[groups]).sum(1)
-            return _parted(self.near, groups) * scatter**0.25
-
-        def sound(groups: np.ndarray, size: float = 5 * min(weights.min(), 1)) -> bool:
+        def sound(groups: np.ndarray, size: float) -> bool:
             return groups.max() + 1 == count and np.bincount(groups, weights).min() >= size
 
         best = _numbered(mixture(points, usual, compact))
-        best, smooth = best if sound(best, least) else compact, not self._stepped()
-        bar = _CLEARLY * min(cost(best), cost(compact))
+        if not sound(best, _SIZEABLE * np.bincount(compact, weights).min()):  # far rows took a wide Gaussian
+            best = compact
+        # On a small map, a few neighbours more or less are chance.
+        chance, sizeable, smooth = 1 / len(points), _SIZEABLE * weights.sum() / count, not self._stepped()
+        bar = _CLEARLY * (min(_parted(near, best), _parted(near, compact)) + chance)
         dense = [linked(self.apart, weights, count, 0.6 * least)] if smooth else []
         for groups in map(_numbered, [*dense, spectral(self.ties, count)]):
-            if sound(groups) and cost(groups) < bar:
-                best, bar = groups, _CLEARLY * cost(groups)
-        # Only the rows' own links can tell rings and spirals apart, but a few rows are an island by chance.
-        bar = _ISLANDS * min(_parted(self.links, best), _parted(self.links, compact)) - 0.002
+            cost = _parted(near, groups) + chance
+            if sound(groups, 5 * min(weights.min(), 1) if smooth else sizeable) and cost < bar:
+                best, bar = groups, _CLEARLY * cost
+        # Only the rows' own links can tell rings and spirals apart.
+        bar = _ISLANDS * min(_parted(links, best), _parted(links, compact)) - chance / 3
         if smooth and bar > 0:
             groups = _numbered(spectral(self.links, count))
-            if sound(groups, 0.3 * weights.sum() / count) and _parted(self.links, groups) < bar:
+            if sound(groups, sizeable) and _parted(self.links, groups) < bar:
                 return groups
         return best
 
@@ -128,11 +131,6 @@ class Cutter:
 
 def _numbered(groups: np.ndarray) -> np.ndarray:
     return np.unique(groups, return_inverse=True)[1]
-
-
-def _centres(points: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    members = np.eye(groups.max() + 1)[:, groups] * weights
-    return members @ points / members.sum(1, keepdims=True)
 
 
 def _shares(graph: np.ndarray, groups: np.ndarray) -> np.ndarray:

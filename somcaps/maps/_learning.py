@@ -20,7 +20,7 @@ from somcaps.ops.pairs import exact_matmul
 # The map is put in order on a sample: so many points for each node, within these bounds.
 _PER_NODE, _FEWEST_POINTS, _MOST_ENTRIES = 16, 8192, 2**24
 # It sees the sample along this many principal axes, for steps in which the radius shrinks and then stays.
-_AXES, _SHRINKING, _SETTLING = 64, 30, 10
+_AXES, _SHRINKING, _SETTLING = 64, 20, 8
 # Where those axes misrepresent the points, these steps follow on the points as they are.
 _MENDING = 3
 STEPS = _SHRINKING + _SETTLING

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from scipy.linalg import eigh
+from scipy.special import softmax
 
 from somcaps.functional.placing import principal_axes
 
@@ -49,15 +50,17 @@ def mixture(points: np.ndarray, weights: np.ndarray, start: np.ndarray) -> np.nd
         covariances = (own / sizes + common) / 2 + (_RIDGE * common.diagonal().mean() + 1e-60) * unit
         costs = (offsets @ np.linalg.inv(covariances) * offsets).sum(2) - 2 * np.log(sizes[:, 0])
         costs += np.linalg.slogdet(covariances)[1][:, None]
-        shares = np.exp((costs.min(0) - costs) / 2)
-        shares /= shares.sum(0)
+        shares, before = softmax(-costs / 2, 0), shares
+        if np.abs(shares - before).max() < 0.01:
+            break
     return shares.argmax(0)
 
 
 def spectral(ties: np.ndarray, count: int) -> np.ndarray:
     """Cut a graph as Ng, Jordan and Weiss (2001) do, with each point weighted by its ties."""
     roots, size = np.sqrt(ties.sum(1)), len(ties)
-    axes = eigh(ties / roots / roots[:, None], subset_by_index=(size - count, size - 1))[1]
+    walk = (ties / roots / roots[:, None] + 1e-12).astype("f4")  # tinier numbers would be slow
+    axes = eigh(walk, subset_by_index=(size - count, size - 1), check_finite=False)[1].astype("f8")
     return k_means(axes / np.linalg.norm(axes, axis=1, keepdims=True).clip(1e-300), roots**2, count)
 
 
