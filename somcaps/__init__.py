@@ -15,6 +15,7 @@ from somcaps.layers.losses import MarginLoss, ReconstructionLoss
 from somcaps.layers.primary import PrimaryCaps, PrimaryCaps1d, PrimaryCaps3d
 from somcaps.layers.quantizer import SOMQuantizer
 from somcaps.layers.residual import CapsuleNorm, ResidualCapsules
+from somcaps.layers.residual_quantizer import ResidualSOMQuantizer
 from somcaps.layers.scale import ScoreScale
 from somcaps.layers.spread import SpreadLoss
 from somcaps.layers.tied import MatrixVotes, TiedVotes
@@ -59,6 +60,7 @@ __all__ = [
     "ReconstructionLoss",
     "ReducedVotes",
     "ResidualCapsules",
+    "ResidualSOMQuantizer",
     "Routed",
     "Router",
     "SOMQuantizer",

@@ -9,6 +9,7 @@ from somcaps._saving import upgrade_module, upgrade_state
 from somcaps._state import MapModule
 from somcaps.layers import conv
 from somcaps.layers.losses import MarginLoss
+from somcaps.layers.quantizer import SOMQuantizer
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing import base, som_rule
 from somcaps.routing.som import THESIS, SOMRouting
@@ -62,6 +63,22 @@ def _add_settings(module: MapModule, state: dict[str, Any], prefix: str, metadat
         known |= {"parent_norm": "unit", "reduction": "sum"} if advised else THESIS
         known["capsules"] = "map"
     state[prefix + "settings"] = module.encode_settings(**known)
+
+
+@upgrade_state.register
+def _add_drift(layer: SOMQuantizer, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    if prefix + "rate" not in state and {prefix + "codebook", prefix + "clock"} <= state.keys():  # format 3
+        codes = state[prefix + "codebook"]
+        state[prefix + "rate"] = codes.new_full((1,), 0.22)  # that of its decay, 0.8
+        state[prefix + "drift"], state[prefix + "drawn"] = codes.new_zeros(codes.shape), codes[0].clone()
+    _add_settings(layer, state, prefix, metadata)
+
+
+@upgrade_module.register
+def _unpickle_quantizer(layer: SOMQuantizer) -> None:
+    if "rate" not in layer._buffers:  # format 3
+        layer.project_in = layer.project_out = None
+        _add_drift(layer, layer._buffers, "", {})
 
 
 def keep_thesis_net_scores(router: SOMRouting, state: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -40,6 +40,8 @@ CASES = [
     *router("somcaps.InvertedDotRouting"),
     *module("somcaps.SOMQuantizer", 6, (3, 4), example=(5, 6), masked=True, anneal_steps=1),
     *module("somcaps.SOMQuantizer", 6, (4, 3), label="cosine", example=(5, 6), masked=True, metric="cosine", topology="hexagonal", wrap=True),
+    *module("somcaps.ResidualSOMQuantizer", 6, (3, 4), 2, example=(5, 6), masked=True, groups=2, codebook_dim=4, anneal_steps=1),
+    *module("somcaps.ResidualSOMQuantizer", 6, (3, 4), 3, label="shared", example=(5, 6), masked=True, shared=True, metric="cosine"),
     *module("somcaps.PrimaryCaps", 3, 2, 4, (3, 2), stride=(2, 1), example=(3, 7, 4)),
     *module("somcaps.ReducedVotes", 5, 3, 4, 6, example=(5, 3)),
     *module("somcaps.SharedVotes", 5, 3, 2, 6, example=(5, 3)),

@@ -34,6 +34,8 @@ LATTICE = {"lattice": (1, 4), "radius": 0.5}
 TOTAL = {"total_weight": 2.0}
 VOTES, SCORES = [(2, 5, 4, 6)], [(3, 4), torch.tensor([0, 1, 3])]
 QUANTIZER = partial(sc.SOMQuantizer, 3, (4, 4), anneal_steps=1)
+QUANTIZERS = QUANTIZER, partial(sc.ResidualSOMQuantizer, 3, (4, 4), 3, anneal_steps=1)
+SCHEDULE = {"radius": 0.6, "anneal_steps": 5, "decay": 0.5, "frozen": True}
 #: A way to build a module, its inputs or their shapes, and a new value for each option.
 MODULES = [
     (partial(sc.SOMRouting, 4, 6), VOTES, SOM | {"parent_norm": None, "reduction": "mean"}),
@@ -53,8 +55,9 @@ MODULES = [
     (partial(sc.InvertedDotRouting, 4, 6), VOTES, TOTAL | {"iterations": 3}),
     (partial(sc.EMRouting, 4, 6), VOTES, {"iterations": 2, "inverse_temperature": 2.0, "min_variance": 0.1}),
     (partial(sc.EMRouting, 4, 6), VOTES, {"poses": True, "tempered": False}),
-    (QUANTIZER, [(40, 3)], {"radius": 0.6, "anneal_steps": 5, "decay": 0.5, "frozen": True}),
-    (QUANTIZER, [(40, 3)], {"topology": "hexagonal", "wrap": True}),
+    *[(build, [(40, 3)], SCHEDULE | {"topology": "hexagonal", "wrap": True}) for build in QUANTIZERS],
+    *[(build, [(9, 3, 3)], {"channels_first": True}) for build in QUANTIZERS],
+    (QUANTIZERS[1], [(40, 3)], {"dropout": 1.0}),
     (partial(sc.PrimaryCaps, 2, 2, 3, 2), [(1, 2, 5, 5)], {"stride": 2, "padding": 1, "flatten": False}),
     (partial(sc.PrimaryCaps1d, 2, 2, 3, 2), [(1, 2, 5)], {"stride": 2, "padding": 1}),
     (partial(sc.PrimaryCaps3d, 2, 2, 3, 2), [(1, 2, 4, 4, 4)], {"stride": 2, "padding": 1}),
@@ -77,7 +80,7 @@ def results(module, inputs):
     """Return the outputs and the first input's gradient."""
     reseed(1)
     x, *rest = [torch.randn(each) if isinstance(each, tuple) else each for each in inputs]
-    for _ in range(3 if isinstance(module, sc.SOMQuantizer) else 0):  # it answers before it moves
+    for _ in range(3 if hasattr(module, "num_codes") else 0):  # it answers before it moves
         module(torch.randn_like(x))
     found = outputs(module(x.requires_grad_(), *rest))
     return [*found, *torch.autograd.grad(sum(out.sin().sum() for out in found), x)]

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.autograd.functional import jacobian
 
-from somcaps import SOMQuantizer
 from somcaps.ops import dispatch
 from tests.conftest import reseed
 from tests.contract.cases import CHILD_DIM
@@ -123,7 +122,7 @@ def test_first_and_second_derivatives_when_frozen(case, device, masked):
     def function(*tensors):
         given = dict(zip(parameters, tensors[len(inputs) :], strict=True))
         result = torch.func.functional_call(layer, given, tensors[: len(inputs)], keywords)
-        if case.cls is SOMQuantizer:  # a straight-through gradient is no derivative
+        if hasattr(layer, "num_codes"):  # a straight-through gradient is no derivative
             return result.loss
         return torch.cat([out.flatten() for out in outputs(result)])
 

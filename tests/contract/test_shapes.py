@@ -143,8 +143,8 @@ def test_bad_input_is_named_and_changes_nothing(case, device):
     if case.masked:
         with pytest.raises(TypeError, match="mask must be a bool tensor"):
             layer(x, *rest, mask=ragged_mask(x).long())
-        with pytest.raises(ValueError, match=rf"mask must have shape \({BATCH}, {x.shape[1]}\), got \(1, "):
-            layer(x, *rest, mask=ragged_mask(x)[:1])
+        with pytest.raises(ValueError, match=rf"mask must have shape \({BATCH}, {x.shape[1]}\), got \(2, "):
+            layer(x, *rest, mask=ragged_mask(x)[:2])
     assert_same(dict(layer.named_buffers()), before)
 
 

@@ -9,8 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from somcaps import SOMQuantizer, maps
+from tests.conftest import ROOT
 from tests.contract.support import assert_near, assert_same, gradients, loss_of, outputs, step
+from tests.contract.test_devices import StayOnDevice
+from tests.gpu.test_launches import Operators
 from tests.references.codebook import quantize
+from tests.training.support import read, unpickled
 
 F64 = torch.float64
 
@@ -35,7 +39,7 @@ def trained(layer, draw, steps):
 )
 def test_values_gradients_and_state_equal_the_reference(options, batch):
     layer = SOMQuantizer(3, (4, 5), **{"anneal_steps": 3} | options, dtype=F64)
-    layer.codebook.normal_()
+    layer.drawn.copy_(layer.codebook.normal_()[0])
     layer.mass.fill_(0.5)
     for _ in range(7):
         layer.idle[::3] = 318  # near the limit
@@ -131,6 +135,83 @@ def test_no_code_is_stranded_between_clusters():
     assert layer.usage(layer(draw(5000)).indices).used >= 0.95
 
 
+def clusters(count):
+    return 4 * torch.eye(8)[torch.randint(8, (count,))] + torch.randn(count, 8) / 2
+
+
+@pytest.mark.slow
+def test_codes_settle_on_fixed_data_unless_a_decay_is_given_and_follow_when_it_moves():
+    rows, kept = clusters(4000), {}
+
+    def batch():
+        return rows[torch.randint(len(rows), (256,))]
+
+    for decay in (0.8, None):
+        layer = trained(SOMQuantizer(8, (8, 8), decay=decay), batch, 700)
+        before = layer.eval()(rows)
+        after = trained(layer.train(), batch, 100).eval()(rows)
+        kept[decay] = (before.indices == after.indices).float().mean()
+    assert kept[None] > 0.9 > 0.7 > kept[0.8]
+    rows += 1
+    assert trained(layer.train(), batch, 150).eval()(rows).loss < 1.2 * after.loss
+
+
+def test_codes_keep_up_with_features_that_run_away_better_than_at_a_fixed_decay():
+    layers = SOMQuantizer(8, (8, 8)), SOMQuantizer(8, (8, 8), decay=0.8)
+    for moved in range(40):
+        x = clusters(256) + moved
+        ours, fixed = (layer(x).loss for layer in layers)
+    assert ours < 0.8 * fixed
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("copied", [False, True])
+def test_given_codes_keep_their_indices(metric, copied):
+    codes, layer = torch.nn.functional.normalize(torch.randn(30, 8)), SOMQuantizer(8, (5, 6), metric=metric)
+    if copied:
+        layer.codebook.copy_(codes)
+    else:
+        trained(layer, lambda: clusters(50), 3).start(torch.nn.Parameter(codes.double()))
+    for _ in range(10):  # the last ten codes win nothing
+        assert layer(codes[:20] + torch.randn(20, 8) / 100).indices.tolist() == list(range(20))
+    assert_near(layer.codebook, codes, 0.05)
+
+
+def test_the_sums_of_a_large_batch_far_from_the_origin_do_not_drift():
+    layer = trained(SOMQuantizer(1, (1, 2)), lambda: 1000 + torch.randn(64, 1), 20)
+    wide, x = copy.deepcopy(layer).double(), 1000 + torch.randn(400_000, 1)
+    layer(x), wide(x.double())
+    assert_near(layer.codebook.double() - 1000, wide.codebook - 1000, 0.01)
+
+
+def test_a_step_takes_a_third_fewer_operators_than_the_214_of_version_0_3():
+    layer = SOMQuantizer(16, (32, 32), device="meta")
+    x = torch.zeros(16, 64, 16, device="meta", requires_grad=True)
+    grads = torch.ones_like(x), x.new_ones(())
+    with StayOnDevice("meta"), Operators() as seen:
+        vectors, _, loss = layer(x)
+        torch.autograd.grad([vectors, loss], x, grads)
+    assert 50 < len(seen.names) <= 142
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_what_version_0_3_stored_answers_as_it_did_and_trains_on(pickled):
+    folder = ROOT / "tests" / "fixtures" / "format-3" / "quantizers"
+    stored, layers = read(folder / "outputs.pt"), unpickled(folder / "modules.pt")
+    if not pickled:
+        options = {"metric": "cosine", "radius": 0.5, "topology": "hexagonal", "wrap": True}
+        for name in list(layers):
+            layers[name] = SOMQuantizer(3, (4, 5), anneal_steps=50, **options if name == "cosine" else {})
+        layers.load_state_dict(read(folder / "state.pt"))
+    for name, layer in layers.items():
+        assert_near(list(layer.eval()(stored["features"], stored["mask"])), stored["outputs"][name], 1e-5)
+        assert_near(layer.current_radius(), stored["radii"][name], 1e-5)
+        clock = int(layer.clock)
+        layer.train()(stored["features"])
+        assert layer.clock == clock + 3
+        assert layer.state_dict().keys() == SOMQuantizer(3, (4, 5)).state_dict().keys()
+
+
 def test_the_radius_falls_and_a_loaded_state_goes_on_from_there():
     layer, radii = SOMQuantizer(3, (4, 8), radius=0.5, anneal_steps=2), []
     for _ in range(4):
@@ -217,6 +298,8 @@ def test_data_parallel_is_warned_of():
         (lambda layer: SOMQuantizer(3, (3, 2), topology="hexagonal", wrap=True), "even number of rows"),
         (lambda layer: layer(torch.zeros(2, 4)), r"features must have shape \(..., 3\), got \(2, 4\)"),
         (lambda layer: layer(torch.zeros(2, 3, device="meta")), "features must be on .* cpu, got meta"),
+        (lambda layer: layer.start(torch.zeros(3, 3)), r"codes must have shape \(4, 3\), got \(3, 3\)"),
+        (lambda layer: layer.start(torch.zeros(4, 3) / 0), "codes must be finite"),
         (lambda layer: layer.decode([1]), "indices must be an integer tensor, got list"),
         (lambda layer: layer.usage(torch.ones(2)), "indices must be an integer tensor, got torch.float32"),
         (lambda layer: layer.decode(torch.tensor([3, 4])), "indices must be from -1 to 3, got 4"),

@@ -11,13 +11,11 @@ def unit(x):
     return x / x.norm(dim=-1, keepdim=True)
 
 
-def beside(code, lattice, wrap):
-    """Return the codes above, below, left and right."""
-    (rows, columns), (row, column) = lattice, divmod(code, lattice[1])
-    places = [(row - 1, column), (row + 1, column), (row, column - 1), (row, column + 1)]
-    return [
-        r % rows * columns + c % columns for r, c in places if wrap or (0 <= r < rows and 0 <= c < columns)
-    ]
+def around(code, lattice):
+    """Return the codes in the square of nine around this one."""
+    row, column = divmod(code, lattice[1])
+    places = [divmod(other, lattice[1]) for other in range(math.prod(lattice))]
+    return [other for other, (r, c) in enumerate(places) if abs(r - row) <= 1 and abs(c - column) <= 1]
 
 
 def quantize(layer, features):
@@ -32,18 +30,28 @@ def quantize(layer, features):
     errors, whole = (x - codebook[won]).square().sum(1), math.ceil(codes / 8)
     done = min(1, int(clock) / whole / layer.anneal_steps) if layer.anneal_steps else 1
     radius = max(max(layer.lattice) / 4, layer.radius) ** (1 - done) * layer.radius**done
-    keep = layer.decay ** min(1, len(x) / (codes if done == 1 else whole))
+    share = min(1, len(x) / (codes if done == 1 else whole))
     near = influence(codes, layer.lattice, layer.topology, radius, layer.wrap)
+    pulls, weights = torch.zeros_like(codebook), torch.zeros_like(mass)
     for code in range(codes):
-        total, mass[code] = keep * mass[code] * codebook[code], keep * mass[code]
         for point, winner, error in zip(x, won, errors, strict=True):
             weight = 1 if winner == code else near[code, winner] * error / errors.mean()
-            total, mass[code] = total + weight * point, mass[code] + weight
-        if mass[code] > 1e-100:
-            codebook[code] = total / mass[code]
+            pulls[code] += weight * (point - codebook[code])
+            weights[code] += weight
+    if layer.decay is None:
+        rate, drift, direction = state["rate"], state["drift"], pulls / pulls.norm()
+        rate *= math.exp(share * ((direction * drift).sum() - 0.06) * (rate + 0.25) / 4)
+        rate.clamp_(1e-4, 2)
+        drift.copy_(0.8**share * drift + direction)
+        decay, ahead = math.exp(-rate), (1 + rate / 4 if clock else 1)
+    else:
+        decay, ahead = layer.decay, 1
+    for code in range(codes):
+        mass[code] = max(decay**share * mass[code] + weights[code], 1e-19)
+        codebook[code] += ahead * pulls[code] / mass[code]
         idle[code] = 0 if code in won else idle[code] + len(x)
         if done == 1 and radius and idle[code] > 16 * codes:
-            worst = max(beside(code, layer.lattice, layer.wrap), key=lambda other: errors[won == other].sum())
+            worst = max(around(code, layer.lattice), key=lambda other: errors[won == other].sum())
             if worst in won:
                 codebook[code] = errors[won == worst] @ x[won == worst] / errors[won == worst].sum()
     if layer.metric == "cosine":

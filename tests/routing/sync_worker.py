@@ -19,7 +19,15 @@ from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from somcaps import CapsuleLayer, PerSampleSOMRouting, ReducedVotes, SharedVotes, SOMQuantizer, SOMRouting
+from somcaps import (
+    CapsuleLayer,
+    PerSampleSOMRouting,
+    ReducedVotes,
+    ResidualSOMQuantizer,
+    SharedVotes,
+    SOMQuantizer,
+    SOMRouting,
+)
 from somcaps.maps import revive_maps, start_maps
 from tests.contract.support import state
 
@@ -68,28 +76,38 @@ def under_ddp(options, split):
     return train(layer, DistributedDataParallel(layer), shard(split), 2)
 
 
-def tokenizer():
+QUANTIZERS = {
+    "single": partial(SOMQuantizer, 3, (4, 5), anneal_steps=2),
+    "stack": partial(ResidualSOMQuantizer, 3, (4, 5), 3, anneal_steps=2, dropout=0.8),
+    "shared": partial(ResidualSOMQuantizer, 3, (4, 5), 2, groups=2, codebook_dim=2, shared=True),
+}
+
+
+def tokenizer(kind):
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(3, 3), SOMQuantizer(3, (4, 5), anneal_steps=2)).double()
+    return torch.nn.Sequential(torch.nn.Linear(3, 3), QUANTIZERS[kind]()).double()
 
 
 def tokenize(net, call, rows=slice(None), scale=1):
     """Train past the schedule's end, with codes to revive, and a NaN that only one rank sees."""
     optimiser, steps = torch.optim.SGD(net.parameters(), lr=0.01), [x for x, _ in 2 * batches()]
-    net[1].codebook[::2] = 100
+    first = getattr(net[1], "layers", net[1:])[0]
+    first.codebook[1::2] = 100
+    torch.manual_seed(rows.start or 0)  # each rank has random numbers of its own
     for x in steps:
-        net[1].idle.fill_(1000)
+        first.idle.fill_(1000)
         optimiser.zero_grad()
         vectors, indices, loss = call(x[rows])
         (scale * (vectors.sin().sum() + loss * indices.numel())).backward()
         optimiser.step()
     x[0] = torch.nan
     net[1](x[rows])
-    return {"scores": vectors.detach(), "weight": net[0].weight.detach(), **state(net)}
+    found = {"scores": vectors.detach(), "weight": net[0].weight.detach(), "skipped": first.skipped_updates}
+    return found | state(net)
 
 
-def codebook_under_ddp(split):
-    net = tokenizer()
+def codebook_under_ddp(kind, split):
+    net = tokenizer(kind)
     return tokenize(net, DistributedDataParallel(net), shard(split), 2)
 
 
@@ -229,7 +247,11 @@ SCENARIOS = {
         for split in SPLITS
     },
     **{f"{name}-{split}": partial(under_ddp, name, split) for name in OPTIONS for split in SPLITS},
-    **{f"codebook-{split}": partial(codebook_under_ddp, split) for split in SPLITS},
+    **{
+        f"{kind}-codebook-{split}": partial(codebook_under_ddp, kind, split)
+        for kind in QUANTIZERS
+        for split in SPLITS
+    },
     **{f"two_forwards-{rule}": partial(two_forwards, rule) for rule in (None, "literal")},
     **{
         scenario.__name__: scenario

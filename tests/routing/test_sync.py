@@ -12,6 +12,7 @@ from tests.contract.support import assert_near, assert_same, state
 from tests.routing.sync_worker import (
     MENDED,
     OPTIONS,
+    QUANTIZERS,
     SPLITS,
     batches,
     build,
@@ -85,10 +86,11 @@ def test_starting_and_reviving_equal_one_process(ranks, options, split):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("split", SPLITS)
-def test_a_codebook_equals_one_process_by_default(ranks, split):
-    found = ranks(f"codebook-{split}")
-    assert found[1]["1.skipped_updates"] == 1
-    assert_equals_one_process(found, tokenizer(), tokenize)
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_a_codebook_equals_one_process_by_default(ranks, kind, split):
+    found = ranks(f"{kind}-codebook-{split}")
+    assert found[1]["skipped"] == 1
+    assert_equals_one_process(found, tokenizer(kind), tokenize)
 
 
 @pytest.mark.slow
