@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from somcaps._checks import check_choice, check_flag, check_floats, check_mask, check_shape
+from somcaps._modes import evaluating
 from somcaps._options import Configured, Option
 from somcaps._precision import no_autocast
 from somcaps.layers.tied import TypedVoteLayer
@@ -15,8 +16,9 @@ from somcaps.layers.voting import VoteLayer
 from somcaps.ops.dispatch import REQUESTS, Backend, without_plan
 from somcaps.routed import Routed, capsules_of
 from somcaps.routing.base import Router
+from somcaps.routing.som import SOMRouting
 from somcaps.routing.weighting import spare_weightless
-from somcaps.votes import FactoredVotes, Votes
+from somcaps.votes import Votes
 from somcaps.votes.base import repeat_mask, zero_absent
 from somcaps.votes.factors import Factors
 
@@ -205,32 +207,35 @@ class CapsuleLayer(Configured):
             votes, keywords = self._cast(self.votes, children, mask, weights, parent_mask, backend)
             return self.routing.assignments(votes, **keywords, grad=grad)
 
-    @torch.no_grad()
+    @torch.inference_mode(False)
     def to_linear(self) -> nn.Linear:
         """Return an `nn.Linear` that takes ``children.flatten(1)`` to this layer's eval scores, unmasked.
 
         Raises:
             ValueError: If the scores are not linear in the children. The message says why.
         """
-        try:
-            weight, votes = self._factors()
-            with no_autocast(weight.device):
-                matrix = self.routing.linear_map(votes)
-        except ValueError as error:
-            raise ValueError(f"this layer has no equal nn.Linear: {error}") from None
-        linear = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
-        linear.weight = nn.Parameter(matrix.to(weight.dtype))
+        if (why := self._why_not_linear()) is not None:
+            raise ValueError(f"this layer has no equal nn.Linear: {why}")
+        weight = self.votes.weight
+        children = weight.new_zeros(self.routing.num_parents, *weight.shape[2:], requires_grad=True)
+        with evaluating(self), no_autocast(weight.device), torch.enable_grad():
+            (rows,) = torch.autograd.grad(self(children).scores.diagonal().sum(), children)
+        linear = nn.Linear(rows[0].numel(), len(rows), bias=False, device="meta")
+        linear.weight = nn.Parameter(rows.flatten(1))
         return linear
 
-    def _factors(self) -> tuple[Tensor, FactoredVotes]:
-        """Return the vote matrices, and their votes on an empty batch."""
-        plain = is_plain(self, CapsuleLayer) and is_plain(self.votes, VoteLayer)
-        if plain and _obstacle(self.votes, self.routing) is None:
-            weight = self.votes.weight
-            return weight, self.votes.lazy_votes(weight.new_empty(0, *weight.shape[2:]))
-        if is_plain(self.votes, TypedVoteLayer):
-            raise ValueError(f"{type(self.votes).__name__} takes any number of children")
-        raise ValueError("a hook, an overridden method or a module of your own could compute anything")
+    def _why_not_linear(self) -> str | None:
+        votes, routing = self.votes, self.routing
+        if is_plain(votes, TypedVoteLayer):
+            return f"{type(votes).__name__} takes any number of children"
+        if not isinstance(routing, SOMRouting):
+            return f"only SOMRouting's scores are linear in the votes, and this is {type(routing).__name__}"
+        plain = is_plain(self, CapsuleLayer) and is_plain(votes, VoteLayer) and is_plain(routing, Router)
+        if not plain or type(routing).route is not SOMRouting.route:
+            return "a hook, an overridden method or a module of your own could compute anything"
+        if routing.vote_norm is not None:
+            return f"vote_norm={routing.vote_norm!r} makes the scores non-linear in the children"
+        return None if routing.metric == "dot" else "its metric makes the scores quadratic in the children"
 
     def _cast(
         self,

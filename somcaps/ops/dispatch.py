@@ -28,7 +28,7 @@ Tensors = Sequence[Tensor | None]
 _BACKENDS = ("triton", "cpp", "torch")
 # The operations that each compiled back end has.
 _KERNELS = {
-    "triton": ("iterate", "compete", "normalized_sum", "similarity", "weighted_sum", "distances"),
+    "triton": ("iterate", "compete", "normalized_sum", "similarity", "weighted_sum"),
     "cpp": ("iterate", "compete", "normalized_sum"),
 }
 _APART = "a rule that takes similarities and sums apart, as hard winners do, and not as soft steps"

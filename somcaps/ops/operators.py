@@ -37,11 +37,10 @@ COMPETE = Operator(
 )
 
 
-def _product(name: str, third: str, axes: str) -> Operator:
-    forms = {
-        "triton": Form(getattr(gpu, name), getattr(gpu, f"{name}_backward"), axes=f"biK jDtK {axes}"),
-        "torch": Form(getattr(blocked, name), getattr(blocked, f"{name}_backward")),
-    }
+def _product(name: str, third: str, axes: str | None = None) -> Operator:
+    forms = {"torch": Form(getattr(blocked, name), getattr(blocked, f"{name}_backward"))}
+    if axes is not None:
+        forms["triton"] = Form(getattr(gpu, name), getattr(gpu, f"{name}_backward"), axes=f"biK jDtK {axes}")
     return Operator(name, f"Tensor children, Tensor weight, {third}", 1, getattr(reference, name), forms)
 
 
@@ -49,7 +48,7 @@ def _product(name: str, third: str, axes: str) -> Operator:
 PRODUCTS = {
     "similarity": _product("similarity", "Tensor parents", "bjD"),
     "weighted_sum": _product("weighted_sum", "Tensor couplings", "ijb"),
-    "distances": _product("distances", "Tensor? parents", "bjD"),
+    "distances": _product("distances", "Tensor? parents"),
 }
 _WHOLE = {name: getattr(blocked, f"whole_{name}") for name in PRODUCTS}
 

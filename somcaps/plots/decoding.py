@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from somcaps._checks import check_floats, check_int, check_number
+from somcaps._modes import evaluating
 from somcaps.plots import _drawing as drawing
 
 if TYPE_CHECKING:
@@ -77,13 +78,8 @@ def sweep(
     batch[:, :, parent] = capsules[parent]
     for row, dimension in zip(batch, moved, strict=True):
         row[:, parent, dimension] += capsules.new_tensor(steps)
-    modes = {module: module.training for module in decoder.modules()}
-    try:
-        with torch.no_grad():
-            decoded = [decoder.eval()(row.to(device)) for row in batch]
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with torch.no_grad(), evaluating(decoder):
+        decoded = [decoder(row.to(device)) for row in batch]
     rows = [drawing.images("the decoder's output", row, len(steps), decoded[0]) for row in decoded]
     figure, axes = _gallery(rows, [f"dimension {dimension}" for dimension in moved])
     for ax, step in zip(axes[0], steps, strict=True):

@@ -13,7 +13,7 @@ from somcaps._options import Configured, Option, optional
 from somcaps._precision import autocasting, no_autocast
 from somcaps.routed import MapRouted, Routed
 from somcaps.routing.weighting import spare_weightless, weigh
-from somcaps.votes import FactoredVotes, StoredVotes, Votes
+from somcaps.votes import StoredVotes, Votes
 from somcaps.votes.base import counted, zero_absent
 
 
@@ -91,14 +91,6 @@ class Router(Configured):
     def assign(self, votes: Votes) -> Tensor:
         """Return each vote's weight for each parent, ``(B, N, J)``, changing no state."""
         raise NotImplementedError(f"{type(self).__name__} must implement assign(votes) to report assignments")
-
-    def linear_map(self, votes: FactoredVotes) -> Tensor:
-        """Return the ``(J, I * Di)`` matrix that takes flattened children to the scores in eval mode.
-
-        Raises:
-            ValueError: If the scores are not linear in the children. The message says why.
-        """
-        raise ValueError(f"only SOMRouting's scores are linear, and this is {type(self).__name__}")
 
     def assignments(
         self,

@@ -287,15 +287,3 @@ class SOMRouting(SOMRouter, MovingMap):
     def assign(self, votes: Votes) -> Tensor:
         contest = Contest((1.0,), self.winners, False, self.metric)
         return ranking(self._prepare(votes), self.parents.to(votes.dtype), contest)[0]
-
-    def linear_map(self, votes: FactoredVotes) -> Tensor:
-        if type(self).route is not SOMRouting.route:
-            raise ValueError("an overridden method could compute anything")
-        if self.vote_norm is not None:
-            raise ValueError(f"vote_norm={self.vote_norm!r} makes the scores non-linear in the children")
-        if self.metric != "dot":
-            raise ValueError(f"metric={self.metric!r} makes the scores quadratic in the children")
-        matrix = self._reduce(votes.linear_map(self.parents.to(votes.dtype)), votes)
-        if self.total_weight is None or self.reduction == "mean":
-            return matrix
-        return matrix * (self.total_weight / votes.shape[1])

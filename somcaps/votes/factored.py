@@ -74,7 +74,7 @@ class FactoredVotes(Factors):
     def pooled_sum(self, weights: Tensor) -> Tensor:
         if self._choose("pooled_sum") == "reference":
             return self._stored().pooled_sum(weights)
-        votes: Any = self._applied("torch")
+        votes: Any = self._applied()
         columns, _, num_children, _ = self._weight.shape
         weights = weights if self.weights is None and self.parent_mask is None else counted(self, weights)
         weights = votes._gained(weights).permute(1, 2, 0).contiguous()
@@ -98,14 +98,9 @@ class FactoredVotes(Factors):
             return super().total_similarity(parents, metric)
         if self._choose("total_similarity") == "reference":
             return self._stored().total_similarity(parents)
-        return zero_absent(self._wide().flatten(1) @ self.linear_map(parents).t(), self.parent_mask)
-
-    def linear_map(self, parents: Tensor) -> Tensor:
-        """Return the ``(J, I * Di)`` matrix that takes flattened children to :meth:`total_similarity`."""
-        if not self._linear():
-            raise ValueError("normalised votes are not linear in the children")
         folded = self._fold(parents)
-        return folded.sum(0) if self._repeats > 1 else folded.flatten(0, 1)
+        matrix = folded.sum(0) if self._repeats > 1 else folded.flatten(0, 1)
+        return zero_absent(self._wide().flatten(1) @ matrix.t(), self.parent_mask)
 
     def _contest(self, parents: Tensor, contest: Contest) -> tuple[str, tuple[Any, ...] | None]:
         """Return a competition's back end and, if a kernel takes it, `reference.compete`'s arguments."""

@@ -101,7 +101,7 @@ class Factors(Votes):
             self._formed = passed_on(self, formed, self.weights, self.parent_mask)
         return self._formed
 
-    def _applied(self, backend: str) -> "Factors":
+    def _applied(self) -> "Factors":
         """Return these votes with their norm turned into gains, on children scaled so that none overflows."""
         if self._norm is None:
             return self
@@ -109,7 +109,7 @@ class Factors(Votes):
             (children, child_scale), (weight, scale) = rescale(self._wide()), rescale(self._weight, (1, 3))
             scale = scale[:, 0].transpose(0, 1).repeat(children.shape[1] // weight.shape[2], 1, 1)
             votes = self._with_gains = self._like(children, self._weight, None, None)
-            squared = votes._product("distances", backend, None, weight)
+            squared = votes._product("distances", "torch", None, weight)
             votes._gains = gain(squared, child_scale.permute(1, 2, 0) * scale, self._norm) / scale
         return self._with_gains
 
@@ -132,7 +132,7 @@ class Factors(Votes):
         if metric != "dot":
             distances = self._product("distances", backend, parents.expand(self.shape[0], -1, -1))
             return distances.permute(2, 0, 1) / -2
-        votes = self._applied(backend)
+        votes = self._applied()
         found = votes._product("similarity", backend if own else "torch", parents)
         return votes._gained(found.permute(2, 0, 1))
 
@@ -140,7 +140,7 @@ class Factors(Votes):
         backend = self._choose("weighted_sum", formed=_SHARED if self._shared else None)
         if backend == "reference":
             return self._stored().weighted_sum(weights)
-        votes = self._applied(backend)
+        votes = self._applied()
         couplings = votes._gained(checked_couplings(self, weights)).permute(1, 2, 0)
         return zero_absent(votes._product("weighted_sum", backend, couplings), self.parent_mask)
 
@@ -198,7 +198,7 @@ class Factors(Votes):
             tensors = self._wide(), self._weight, None, self.weights, None, None
             total = operators.ITERATE(backend, *tensors, self._norm, SoftRule(1, summed=True))[0]
         else:
-            votes: Any = self._applied(backend)
+            votes: Any = self._applied()
             couplings = votes._gains if weights is None else votes._gains * weights.permute(1, 2, 0)
             total = votes._product("weighted_sum", backend, couplings)
         return zero_absent(total.sum(1, keepdim=True) if self._shared else total, self.parent_mask)

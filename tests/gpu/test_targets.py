@@ -14,14 +14,14 @@ import torch
 
 import somcaps as sc
 from benchmarks.gpu import without_launches
-from somcaps.ops.gpu import forms, plans, trust
+from somcaps.ops.gpu import plans, trust
 from somcaps.ops.nearest import nearest
 from tests.contract.support import step
 from tests.gpu.conftest import at_least, needs_triton, process
 from tests.gpu.rounding import precision
 
 pytestmark = [needs_triton, pytest.mark.slow]
-PRODUCTS = {"similarity", "gather", "scatter", "outer", "by_child", "by_matrix", "compete", "nearest"}
+PRODUCTS = {"similarity", "gather", "scatter", "outer", "compete", "nearest"}
 OTHERS = {"move", "move_back", "finish", "finish_back", "update"}
 #: The KB that a program may take, by compute capability.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
@@ -92,8 +92,6 @@ def largest_tiles():
     for child_dim, parents in ((64, 128), (128, 128)):
         votes = sc.ReducedVotes(16, child_dim, parents, 16)
         sc.CapsuleLayer(votes, sc.SOMRouting(parents, 16), backend="triton")(torch.zeros(128, 16, child_dim))
-    x, w = torch.zeros(128, 16, 128), torch.zeros(4, 64, 16, 128)
-    forms.distances(x, w, torch.zeros(128, 4, 64))
 
 
 def unchecked_variants():
@@ -157,7 +155,7 @@ def test_every_product_uses_tensor_cores_and_nothing_spills_or_can_overflow(call
 @pytest.mark.parametrize("capability", [75, 86, 89])
 def test_the_largest_tiles_fit_in_the_shared_memory_of_smaller_devices(call, capability):
     kernels = call(compiled, capability, largest_tiles)
-    assert {"compete", "by_child"} <= {kernel.name for kernel in kernels}
+    assert "compete" in {kernel.name for kernel in kernels}
     assert [kernel for kernel in kernels if kernel.shared_kb > SHARED_MEMORY[capability]] == []
 
 

@@ -138,6 +138,8 @@ def check_products(seed, size=None, backend="torch", device="cpu", types=None):
         ("weighted_sum", a, c),
         ("distances", draw.choice([c, None]), a),
     ):
+        if backend not in PRODUCTS[name].forms:
+            continue
         needs = [at for at in range(2 + (third is not None)) if draw.random() < 0.8]
         arguments = x, w[:, :, :types].contiguous(), third
         assert check(

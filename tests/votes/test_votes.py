@@ -97,10 +97,3 @@ def test_normalised_factors_hold_wherever_stored_votes_do(norm, child_scale, wei
         total = kind(x * child_scale, weight * weight_scale, False).normalized(norm).total_similarity(c[0])
         found.append((total, torch.autograd.grad(loss_of(total), (x, weight))))
     assert_near(*found, 1e-4)
-
-
-@pytest.mark.parametrize("shared", [False, True])
-def test_the_linear_map_gives_the_total_similarity(shared):
-    x, weight, c, _ = factors(shared)
-    matrix = FactoredVotes(x, weight, shared).linear_map(c[0])
-    assert_near(x.flatten(1) @ matrix.T, (cast_votes(x, weight, shared) * c[0]).sum((1, 3)))

@@ -93,25 +93,6 @@ def weighted_sum_backward(grads: Grads, needs: Needs, _: Any, x: Tensor, w: Tens
     return [*_factors(p, needs, x, w, pairs, 1, 1), _similarity(p, x, w, grads[0]) if needs[2] else None]
 
 
-@_forward
-def distances(x: Tensor, w: Tensor, c: Tensor | None) -> tuple[Tensor]:
-    p = plan(x, w)
-    p.launch("by_child", False)(x, w, c, None, out := w.new_empty(p.I, p.J, p.B))
-    return (out,)
-
-
-@_backward
-def distances_backward(grads: Grads, needs: Needs, kept: Any, x: Tensor, w: Tensor, c: Any) -> list[Any]:
-    p, grad, by_x, by_w, by_c = plan(x, w), grads[0], None, None, None
-    if needs[0]:
-        p.launch("by_child", True)(x, w, c, grad, by_x := torch.empty_like(x))
-    if needs[1]:
-        by_w = _summed(p.launch("by_matrix"), w.shape, w, x, w, c, grad)
-    if needs[2]:
-        by_c = 2 * (grad.sum(0).t().unsqueeze(-1) * c - _gather(p, x, w, grad))
-    return [by_x, by_w, by_c]
-
-
 def iterate_kept(x: Tensor, w: Tensor, *others: Any) -> list[tuple[int, ...]]:
     (batch, count, _), (parents, dim, _, _), rule = x.shape, w.shape, others[-1]
     return [(2, rule.steps, batch, parents, dim), (1 if rule.detach else rule.steps, count, parents, batch)]

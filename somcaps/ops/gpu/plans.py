@@ -37,16 +37,6 @@ def split(across: int, along: int, programs: int, shortest: int = _SHORTEST) -> 
     return (across, blocks(along, span)), span
 
 
-def fitting(rows: int, child_dim: int, device: torch.device) -> int:
-    """Return the largest tile of samples that fits in shared memory beside a matrix of these sizes.
-
-    Three TF32 products hold each factor in two parts, of four bytes an entry.
-    """
-    sides = padded(rows, 16), padded(child_dim, 16)
-    room = shared_memory(device) // 8 - math.prod(sides)
-    return next((samples for samples in (64, 32) if samples * max(sides) < room), 16)
-
-
 class Plan:
     """Makes each launch for B samples of I children of size K, T types, and J parents of size D."""
 
@@ -97,29 +87,15 @@ class Plan:
         grid, span = split(across, samples * blocks(self.I, period or self.I), programs)
         return Launch("products:outer", grid, period=period, span=span, STEPS=steps, FIRST=first, **fixed)
 
-    def _one_child(self, rows: int) -> tuple[int, dict[str, Any]]:
-        """Return the tiles of samples and the constants of a kernel that holds one child's matrix."""
-        samples = fitting(rows, self.K, self._device)
-        fixed = {"BT": samples, "KT": padded(self.K, 16), "num_stages": 1}
-        return blocks(self.B, samples), self._sizes | fixed
-
-    def _by_child(self, backward: bool) -> Launch:
-        samples, fixed = self._one_child(self.DT)
-        return Launch("distances:by_child", (self.I * samples, 1), T=self.T, **fixed)
-
-    def _by_matrix(self) -> Launch:
-        samples, fixed = self._one_child(self.DT)
-        grid, span = split(self.T * self.J * blocks(self.D, self.DT), samples * (self.I // self.T), 1024)
-        return Launch("distances:by_matrix", grid, T=self.T, span=span, num_warps=2, **fixed)
-
     def _compete(self, parents: int, shared: bool, ranks: int, winners: str, use_similarity: bool) -> Launch:
-        rounds, held, (samples, fixed) = (
-            self.J if shared else 1,
-            padded(parents, 16),
-            self._one_child(parents),
-        )
-        grid, span = split(self.I * rounds, samples, 1024, 2)
-        fixed |= {"J": parents, "JT": held, "DT": max(4096 // (held * fixed["KT"]), 1)}
+        rounds, held, width = self.J if shared else 1, padded(parents, 16), padded(self.K, 16)
+        # The largest tile of samples that fits in shared memory beside the map. Three TF32 products hold each
+        # factor in two parts, of four bytes an entry.
+        room = shared_memory(self._device) // 8 - held * width
+        samples = next((samples for samples in (64, 32) if samples * max(held, width) < room), 16)
+        grid, span = split(self.I * rounds, blocks(self.B, samples), 1024, 2)
+        fixed = self._sizes | {"BT": samples, "KT": width, "num_stages": 1}
+        fixed |= {"J": parents, "JT": held, "DT": max(4096 // (held * width), 1)}
         options = {"SHARED": shared, "RANKS": ranks, "WINNERS": winners, "USE_SIMILARITY": use_similarity}
         return Launch("maps:compete", grid, rounds=rounds, span=span, **fixed, **options)
 
