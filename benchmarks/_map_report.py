@@ -42,10 +42,10 @@ def _median(rows: list[Row], key: str, **values: Any) -> float:
 def quality(rows: list[Row]) -> str:
     lines = []
     for name in _distinct(rows, "data"):
-        (default, *own), peer = (_having(rows, data=name, library=each) for each in ("fit_map", "MiniSom"))
+        (default, *own), peer = (_having(rows, data=name, library=each) for each in ("somcaps", "MiniSom"))
         cells = map(_cell, (default, *_having(peer, setting=MINISOM_USUAL), _tuned(own), _tuned(peer)))
         lines.append([name, f"{default['side']} x {default['side']}", *cells])
-    return table(["data", "lattice", "`fit_map`", "MiniSom", "`fit_map`, tuned", "MiniSom, tuned"], lines)
+    return table(["data", "lattice", "somcaps", "MiniSom", "somcaps, tuned", "MiniSom, tuned"], lines)
 
 
 def fits(rows: list[Row]) -> str:
@@ -72,15 +72,6 @@ def speed(fitted: list[Row], searched: list[Row]) -> str:
     return table(["seconds", *names], lines)
 
 
-def clusters(rows: list[Row]) -> str:
-    methods = _distinct(rows, "method")
-    lines = [
-        [name, *(f"{_having(rows, data=name, method=method)[0]['ari']:.2f}" for method in methods)]
-        for name in _distinct(rows, "data")
-    ]
-    return table(["data", *methods], lines)
-
-
 def memory(rows: list[Row]) -> str:
     lines = [[f"{row['rows']:,}", *(f"{row[key]:.0f}" for key in ("mb", "labelled_mb"))] for row in rows]
     return table(["rows", "MB without labels", "MB with labels"], lines)
@@ -91,5 +82,5 @@ def write(results: Row) -> None:
     fitted = [row for name in rows if name.startswith("fit") for row in rows[name]]
     replace_block(ROOT / "docs" / "maps.md", "speed", speed(fitted, rows["search"]))
     replace_block(ROOT / "benchmarks" / "maps.md", "fits", fits(fitted))
-    for block in (quality, clusters, memory):
+    for block in (quality, memory):
         replace_block(ROOT / "benchmarks" / "maps.md", block.__name__, block(rows[block.__name__]))

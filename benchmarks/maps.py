@@ -1,7 +1,7 @@
-"""Maps beside fastersom, XPySom, MiniSom and FAISS: time, errors, clusters and memory. See maps.md.
+"""Maps beside fastersom, XPySom, MiniSom and FAISS: time, errors and memory. See maps.md.
 
     pip install ".[soms]"
-    python -m benchmarks.maps SECTION... [--data MNIST_FOLDER] [--cells CSV] [--ecg TSV]
+    python -m benchmarks.maps SECTION... [--data MNIST_FOLDER] [--cells CSV]
 
 Runs the named sections and replaces their entries in results/maps.json. `report` writes the tables from that
 file, and `picture` draws the picture of docs/maps.md.
@@ -74,8 +74,8 @@ def ours(points: np.ndarray, side: int, seed: int, **setting: Any) -> np.ndarray
     return maps.SelfOrganizingMap((side, side), random_state=seed, **setting).fit(points).nodes_
 
 
-def routed(points: np.ndarray, side: int, seed: int, setting: Row) -> torch.Tensor:
-    return maps.fit_map(points, (side, side), seed=seed, **setting).parents
+def tuned(points: np.ndarray, side: int, seed: int, setting: Row) -> np.ndarray:
+    return ours(points, side, seed, **setting)
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, Row]:
@@ -90,7 +90,6 @@ def fit(name: str, which: str, args: argparse.Namespace) -> Iterator[Row]:
     libraries: dict[str, Callable[..., Any]] = {
         "fast": {
             "somcaps": partial(ours, radius=radius),
-            "somcaps, `fit_map`": partial(routed, setting={"radius": radius}),
             "fastersom": peers.fastersom,
             "fastersom, 3 epochs": partial(peers.fastersom, n_epochs=3),
         },
@@ -110,7 +109,8 @@ def search(args: argparse.Namespace) -> Iterator[Row]:
 
     for name, (title, side, radius) in TABLES.items():
         points = large(name, args)
-        som, index = maps.fit_map(points, (side, side), radius=radius), faiss.IndexFlatL2(points.shape[1])
+        som = maps.SelfOrganizingMap((side, side), radius=radius, random_state=0).fit(points).to_router()
+        index = faiss.IndexFlatL2(points.shape[1])
         index.add(som.parents.numpy())
         libraries = {
             "somcaps": partial(maps.best_nodes, som),
@@ -137,59 +137,11 @@ def quality(_: argparse.Namespace) -> Iterator[Row]:
         # Six settings each, over the same range of final widths.
         radii = [{"radius": round(radius, 2)} for radius in np.geomspace(side / 15, side / 6, 6).tolist()]
         sigmas = [{"side / sigma": n, "decay": decay} for n, decay in product((5, 3, 2), ("epoch", "step"))]
-        for library, run, settings in [("fit_map", routed, [{}, *radii]), ("MiniSom", peers.minisom, sigmas)]:
+        for library, run, settings in [("somcaps", tuned, [{}, *radii]), ("MiniSom", peers.minisom, sigmas)]:
             for setting in settings:
                 runs = [errors(run(points, side, seed, setting), points, side) for seed in SEEDS]
                 scores = {key: [each[key] for each in runs] for key in runs[0]}
                 yield {"data": name, "side": side, "library": library, "setting": setting, **scores}
-
-
-def clusters(args: argparse.Namespace) -> Iterator[Row]:
-    """The adjusted Rand index, as a mean over seeds. For the cells it is the worst with 6 to 10 clusters."""
-    from scipy.cluster.hierarchy import fcluster, linkage
-    from sklearn import datasets as bundled
-    from sklearn.cluster import KMeans
-    from sklearn.metrics import adjusted_rand_score
-    from sklearn.preprocessing import scale
-
-    tables = {}
-    for name in ("iris", "wine", "breast_cancer", "digits"):
-        points, labels = getattr(bundled, f"load_{name}")(return_X_y=True)
-        tables[name.replace("_", " ")] = (
-            scale(points) if name in ("wine", "breast_cancer") else points,
-            labels,
-        )
-    tables["MNIST, 5,000"] = (
-        large("mnist", args)[:5000],
-        datasets.load("mnist", args.data).train.labels[:5000],
-    )
-    if args.ecg is not None:
-        beats = np.loadtxt(args.ecg)
-        tables["ECG5000"] = beats[:, 1:], beats[:, 0]
-    cells, gates = cytometry(args)
-    for size in ("", ", 10 x 10"):
-        tables[f"cells{size}"] = cells.to_numpy(), gates
-        tables[f"cells, standardised{size}"] = scale(cells), gates
-
-    def cuts(points: np.ndarray, lattice: Any, count: int, seed: int) -> dict[str, np.ndarray]:
-        som = maps.SelfOrganizingMap(lattice, n_clusters=count, random_state=seed).fit(points)
-        busy, best = np.unique(maps.best_nodes(som, points), return_inverse=True)
-        nodes, kmeans = som.nodes_[busy], KMeans(count, n_init=10, random_state=seed)
-        found = {"ours": som.labels_}
-        for method in ("average", "complete", "ward"):
-            found[method] = fcluster(linkage(nodes, method), count, "maxclust")[best]
-        found["k-means of nodes"] = kmeans.fit_predict(nodes, sample_weight=som.hits_[busy])[best]
-        return found | {"k-means of rows": kmeans.fit_predict(points)}
-
-    for name, (points, labels) in tables.items():
-        labels = np.asarray(labels)
-        judged = labels.astype(str) != "Unlabeled"
-        counts, pick = (range(6, 11), np.min) if "cells" in name else ([len(set(labels))], np.mean)
-        lattice = (10, 10) if "10 x 10" in name else None
-        runs = [cuts(points, lattice, count, seed) for count, seed in product(counts, SEEDS)]
-        for method in runs[0]:
-            scores = [adjusted_rand_score(labels[judged], run[method][judged]) for run in runs]
-            yield {"data": name, "method": method, "ari": round(pick(scores), 4)}
 
 
 def memory(args: argparse.Namespace) -> Iterator[Row]:
@@ -224,12 +176,12 @@ def picture(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections: dict[str, Any] = {run.__name__: run for run in (search, quality, clusters, memory)}
+    sections: dict[str, Any] = {run.__name__: run for run in (search, quality, memory)}
     for name, which in product(TABLES, ("fast", "xpysom", "minisom")):
         sections[f"fit-{name}-{which}"] = partial(fit, name, which)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="+", choices=[*sections, "report", "picture"])
-    for flag in ("--data", "--cells", "--ecg"):
+    for flag in ("--data", "--cells"):
         parser.add_argument(flag)
     args = parser.parse_args()
     results = json.loads(RAW.read_text(encoding="utf-8")) if RAW.exists() else {}
@@ -240,7 +192,9 @@ def main() -> None:
             report.write(results)
         else:
             rows = []
-            versions = {} if name in ("clusters", "memory") else {peer: version(peer) for peer in PEERS}
+            versions = {
+                peer: version(peer) for peer in {"memory": (), "quality": ["minisom"]}.get(name, PEERS)
+            }
             for row in sections[name](args):
                 print(row, flush=True)
                 rows.append(row)
