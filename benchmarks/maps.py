@@ -167,7 +167,7 @@ def picture(args: argparse.Namespace) -> None:
     from matplotlib import pyplot
 
     cells, gates = cytometry(args)
-    som = maps.SelfOrganizingMap(topology="hexagonal", n_clusters=8, random_state=0).fit(cells)
+    som = maps.SelfOrganizingMap(topology="hexagonal", n_clusters=10, random_state=0).fit(cells)
     figure = pyplot.figure(figsize=(10.5, 3.9), layout="constrained")
     left, right = figure.subfigures(1, 2, width_ratios=(4, 6))
     plots.clusters(som, names=pd.crosstab(som.labels_, gates).idxmax(axis=1), ax=left.subplots())

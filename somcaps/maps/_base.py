@@ -180,7 +180,8 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """Return what has been learnt. The options may have been changed since."""
         check_is_fitted(self)
         state = {name: _tensor(value) for name, value in self._state.items()}
-        layout = {name: state.pop(name, None) for name in _LAYOUT} | {"columns": self._columns()}
+        layout = {name: state.pop(name, None) for name in _LAYOUT}
+        layout["columns"] = self._columns()
         som = Map(
             _tensor(self.nodes_),
             self.lattice_,

@@ -45,9 +45,9 @@ class Cutter:
 
     @_one_thread
     def __init__(self, fit: Fit) -> None:
-        means, self.hits = fit.means().seen_nodes(), fit.counts.sum(1).numpy()
+        seen, self.hits = fit.means().seen_nodes(), fit.counts.sum(1).numpy()
         busy = self.hits > 0
-        means = rescale(means - means[busy].median(0).values, (0, 1))[0].numpy()
+        means = rescale(seen - seen[torch.from_numpy(busy)].median(0).values, (0, 1))[0].numpy()
         points, weights = means[busy], self.hits[busy]
         if len(points) > _MOST_POINTS:
             members = np.eye(_MOST_POINTS)[:, k_means(points, weights, _MOST_POINTS, 1)] * weights

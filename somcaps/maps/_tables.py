@@ -40,7 +40,7 @@ def read(X: Any, device: torch.device | None) -> Points:
 
 def _numbers(column: np.ndarray, at: int) -> np.ndarray:
     if "pandas" in sys.modules:  # whose NA is no number
-        column = np.where(sys.modules["pandas"].isna(column), None, column)
+        column = np.where(sys.modules["pandas"].isna(column), np.nan, column.astype(object))
     try:
         return column.astype(np.float64)
     except (TypeError, ValueError) as error:
