@@ -143,7 +143,9 @@ class Router(Configured):
     ) -> Votes:
         """Return a call's arguments, checked, as one `Votes`."""
         if not isinstance(votes, Votes):
-            check_floats("votes", votes, ("batch", "votes", "parents or 1", "dim"))
+            check_floats(
+                "votes", votes, ("batch", "votes", "parents or 1", "dim"), "; squeeze any other axis"
+            )
             if weights is not None:
                 votes = spare_weightless(votes, check_shape("weights", weights, votes.shape[:2]))
             if mask is not None:
@@ -168,8 +170,8 @@ class Router(Configured):
         if dim != self.dim or columns not in (1, self.num_parents):
             raise ValueError(
                 f"votes must have shape (batch, votes, {self.num_parents} or 1, {self.dim}) for this "
-                f"{type(self).__name__}, got (batch, votes, {columns}, {dim}); give the vote layer and the "
-                "router the same num_parents and dim"
+                f"{type(self).__name__}, got (batch, votes, {columns}, {dim}); transpose them if the parents "
+                "come second, or give the vote layer and the router the same num_parents and dim"
             )
         if columns != self.num_parents and not self.takes_shared_votes:
             raise ValueError(
