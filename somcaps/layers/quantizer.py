@@ -233,7 +233,8 @@ class SOMQuantizer(Quantizing, MovingMap):
     def _step(self, tallies: Tensor) -> None:
         """Take one step, unless the batch was empty or the result is not finite."""
         codebook, placing = self.codebook, self.clock == 0
-        self._adopt(placing & (codebook[0] != self.drawn).any())
+        if not free_to_read(placing) or placing:
+            self._adopt(placing & (codebook[0] != self.drawn).any())
         if self.sync:
             codebook, (tallies,) = add_across_ranks(codebook, [tallies])
         wins = tallies[:, 0, -1].long()
@@ -278,7 +279,7 @@ class SOMQuantizer(Quantizing, MovingMap):
         """
         direction = offsets / torch.linalg.vector_norm(offsets).clamp_min(1e-19)
         agreement = (direction * self.drift).sum() - 0.06
-        rate = self.rate * torch.exp(share * agreement * (self.rate + 0.25) * 0.25)
+        rate = self.rate * torch.exp(share * agreement * (self.rate + 0.5) * 0.1)
         return rate.clamp(_SLOWEST, _FASTEST), direction.addcmul(0.8**share, self.drift)
 
     def current_radius(self) -> Tensor:

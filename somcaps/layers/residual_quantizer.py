@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 
 from somcaps._checks import check_flag, check_floats, check_int, check_number
 from somcaps._options import Option
@@ -134,25 +135,25 @@ class ResidualSOMQuantizer(Quantizing):
         if self.training and self.dropout > 0:
             used = torch.arange(self.levels, device=x.device) < self._depth()
             masks = [each.expand(x.shape[0]) if present is None else each & present for each in used]
-        found = [self._descend(group, parts[:, group].detach(), masks) for group in range(self.groups)]
-        sums, indices = (torch.stack(each, -2) for each in zip(*found, strict=True))
-        errors = (parts - sums).square().sum((1, 2, 3))
-        vectors = (sums[-1] + (parts - parts.detach())).flatten(1)
-        return vectors, indices if self.groups > 1 else indices[:, 0], (errors * used).sum() / used.sum()
+        found = [self._descend(group, rows, masks) for group, rows in enumerate(parts.unbind(1))]
+        vectors, indices, errors = zip(*found, strict=True)
+        error = (torch.stack(errors) * used).sum() / used.sum()
+        return torch.cat(vectors, 1), torch.stack(indices, 1) if self.groups > 1 else indices[0], error
 
-    def _descend(self, group: int, rows: Tensor, masks: list[Tensor | None]) -> tuple[Tensor, Tensor]:
-        """Return the sums of codes up to each level, ``(levels, N, size)``, and indices ``(N, levels)``."""
-        sums, indices, residuals = [], [], [rows]
+    def _descend(self, group: int, rows: Tensor, masks: list[Tensor | None]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a group's vectors, its indices ``(N, levels)``, and the squared error after each level."""
+        total, indices, errors, residuals = torch.zeros_like(rows), [], [], [rows.detach()]
         for level, mask in enumerate(masks):
             codes, winners = self._layer(group, level).match(residuals[-1], mask)
-            sums.append(sums[-1] + codes if sums else codes)
+            total = total + codes.to(rows.dtype)
             indices.append(winners)
+            errors.append(mse_loss(rows, total, reduction="sum"))
             residuals.append(residuals[-1] - codes)
             if not self.shared:
                 self._layer(group, level).learn(winners, residuals[-1])
         if self.shared:  # one step, or the levels would pull the codes to and fro
             self.layers[group].learn(torch.cat(indices), torch.cat(residuals[1:]))
-        return torch.stack(sums), torch.stack(indices, 1)
+        return total + (rows - residuals[0]), torch.stack(indices, 1), torch.stack(errors)
 
     def decode(self, indices: Tensor) -> Tensor:
         """Return the vectors of these indices, which may be of only the first levels. -1 adds nothing."""

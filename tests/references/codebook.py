@@ -40,7 +40,7 @@ def quantize(layer, features):
             weights[code] += weight
     if layer.decay is None:
         rate, drift, direction = state["rate"], state["drift"], pulls / pulls.norm()
-        rate *= math.exp(share * ((direction * drift).sum() - 0.06) * (rate + 0.25) / 4)
+        rate *= math.exp(share * ((direction * drift).sum() - 0.06) * (rate + 0.5) / 10)
         rate.clamp_(1e-4, 2)
         drift.copy_(0.8**share * drift + direction)
         decay, ahead = math.exp(-rate), (1 + rate / 4 if clock else 1)
