@@ -21,6 +21,7 @@ nav:
       - Map your data: maps.md
       - Share a map as a page: explorer.md
       - Quantise with a map: codebook.md
+      - Semantic IDs: semantic-ids.md
       - Classify your images: your-images.md
       - Retrieve by interests: interests.md
       - Find patterns in points: constellations.md

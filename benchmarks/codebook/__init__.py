@@ -1,1 +1,1 @@
-"""`SOMQuantizer` beside vector-quantize-pytorch, inside a small autoencoder."""
+"""Our quantisers beside their peers: in small autoencoders, and on item embeddings."""

@@ -1,73 +1,87 @@
-"""`SOMQuantizer` beside vector-quantize-pytorch, which must be installed. README.md has the method.
+"""Our quantisers beside vector-quantize-pytorch and scikit-learn's k-means. README.md has the method.
 
-python -m benchmarks.codebook train --mnist DIR --cifar10 DIR   # goes on where it stopped
-python -m benchmarks.codebook speed                             # wants a quiet machine
-python -m benchmarks.codebook report                            # the tables, from benchmarks/results/
+python -m benchmarks.codebook JOB PATH   # goes on where it stopped
+python -m benchmarks.codebook speed      # wants a quiet machine
+python -m benchmarks.codebook report     # the tables, from benchmarks/results/
 """
 
 import argparse
 import itertools
-import os
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from benchmarks import _eth80
 from benchmarks._measure import Step, interleaved_ms, machine, save
 from benchmarks._runs import Run, kept, once
-from benchmarks.codebook.quantizers import KINDS, OURS, SETTINGS
-from benchmarks.codebook.report import DATA, RUNS, SEEDS, SIZES, SPEED, report
-from benchmarks.codebook.training import DIM, score, train
+from benchmarks.codebook import stacks
+from benchmarks.codebook.quantizers import SETTINGS, SINGLE, STACKS
+from benchmarks.codebook.report import IMAGES, RUNS, SEEDS, SPEED, WIDE, report
+from benchmarks.codebook.training import score, train
 from somcaps import datasets
 
-VALIDATION, TUNING_SEED, TUNING_CODES = 4000, 100, 1024
+VALIDATION, TUNING_SEED = 4000, 100
+#: Takes a quantiser's builder, whether to score on the test data, and a seed.
+Trial = Callable[[Any, bool, int], Run]
 
 
-def chosen(method: str, data: str) -> dict[str, Any]:
-    """Return our defaults, or a peer's setting with the least validation error on this data."""
-    if method == OURS:
-        return SETTINGS[OURS][0]
-    tuning = [run for name, run in kept(RUNS).items() if name.startswith(f"tune {data} {method} ")]
-    return min(tuning, key=lambda run: run["error"])["setting"]
+def chosen(job: str, method: str) -> dict[str, Any]:
+    """Return our defaults, or a peer's setting with the least validation error."""
+    tuning = [run for name, run in kept(RUNS).items() if name.startswith(f"tune {job} {method} ")]
+    return min(tuning, key=lambda run: run["error"])["setting"] if tuning else {}
 
 
-def trial(method: str, setting: dict[str, Any], codes: int, seed: int, seen: Tensor, held: Tensor) -> Run:
-    net = train(partial(KINDS[method], codes, **setting), seen, seed)
-    return {"setting": setting} | score(net, held, codes)
+def compare(job: str, methods: dict[str, Any], trial: Trial, tuned_on: str | None = None) -> None:
+    def run(name: str, make: Any, setting: dict[str, Any], test: bool, seed: int) -> None:
+        once(RUNS, name, lambda: {"setting": setting} | trial(partial(make, **setting), test, seed))
+
+    for method, make in methods.items():
+        for index, setting in enumerate([] if tuned_on else SETTINGS.get(method, [])):
+            run(f"tune {job} {method} {index}", make, setting, False, TUNING_SEED)
+        for seed in SEEDS:
+            run(f"test {job} {method} {seed}", make, chosen(tuned_on or job, method), True, seed)
 
 
-def runs(folders: dict[str, str | None]) -> Iterator[Run]:
-    """Tune on the first training images, which no net trains on. Then score on the test images."""
-    for data in DATA:
-        if sum(name.startswith(f"test {data} ") for name in kept(RUNS)) == len(KINDS) * len(SIZES) * len(
-            SEEDS
-        ):
-            continue
-        dataset = datasets.load(data, folders[data])
+def images(job: str, path: Path) -> None:
+    if job == "eth80":
+        views = 255 * _eth80.read(path).images
+        views = views[torch.randperm(len(views), generator=torch.Generator().manual_seed(0))]
+        test, held, seen = views[:400], views[400:800], views[800:]
+    else:
+        dataset = datasets.load(job, path)
         if not dataset.canonical:
             raise SystemExit(f"{dataset.source} is not the full {dataset.name}")
-        images, test = dataset.train.images, dataset.test.images
-        held, seen = images[:VALIDATION], images[VALIDATION:]
-        for method, settings in SETTINGS.items():
-            for index, setting in enumerate(settings):
-                make = partial(trial, method, setting, TUNING_CODES, TUNING_SEED, seen, held)
-                yield once(RUNS, f"tune {data} {method} {index}", make)
-        for codes, method, seed in itertools.product(SIZES, KINDS, SEEDS):
-            make = partial(trial, method, chosen(method, data), codes, seed, seen, test)
-            yield once(RUNS, f"test {data} {method} {codes} {seed}", make)
+        test, (held, seen) = dataset.test.images, dataset.train.images.tensor_split([VALIDATION])
+    codes = IMAGES[job][1]
+
+    def trial(make: Any, testing: bool, seed: int) -> Run:
+        return score(train(partial(make, codes), seen, seed), test if testing else held, codes)
+
+    compare(job, SINGLE, trial, "cifar10" if job == "eth80" else None)
+
+
+def items(job: str, path: Path) -> None:
+    rows = {True: stacks.embeddings(path, "beauty"), False: stacks.embeddings(path, "toys")}
+    methods = STACKS | {WIDE: partial(STACKS["ResidualSOMQuantizer"], radius=0.5)}
+    compare(job, methods, lambda make, test, seed: stacks.items(make, rows[test], seed))
+
+
+def ecg(job: str, path: Path) -> None:
+    seen, *held = stacks.heartbeats(path)
+    compare(job, STACKS, lambda make, test, seed: stacks.beats(make, seen, held[test], seed))
 
 
 def speed(device: torch.device) -> dict[str, Any]:
-    """Time the layer's own forward and backward pass, on as many features as 16 CIFAR-10 images have."""
+    """Time a stack's own forward and backward pass on 1,024 features."""
     torch.manual_seed(0)
-    batches = torch.randn(32, 16, 64, DIM, device=device)
+    batches = torch.randn(32, 16, 64, stacks.ITEM_DIM, device=device)
 
     def stepper(method: str, codes: int) -> Step:
-        layer = KINDS[method](codes, **chosen(method, "cifar10")).to(device)
+        layer = STACKS[method](stacks.ITEM_DIM, codes, **chosen("items", method)).to(device)
         stream = itertools.cycle([batch.clone().requires_grad_() for batch in batches])
 
         def step() -> object:
@@ -75,32 +89,29 @@ def speed(device: torch.device) -> dict[str, Any]:
             vectors, _, loss = layer(features)
             return torch.autograd.grad(vectors.sum() + loss, features)
 
-        for _ in range(60 if method == OURS else 5):  # past our schedule, and their k-means
+        for _ in range(20):  # past our annealing, and their k-means
             step()
         return step
 
     ms = {}
-    for codes in SIZES:
-        steps = {method: stepper(method, codes) for method in KINDS}
+    for codes in (256, 1024):
+        steps = {method: stepper(method, codes) for method in ("ResidualSOMQuantizer", "ResidualVQ")}
         ms[codes] = [interleaved_ms(steps, device, rounds=15) for _ in range(3)]
     return {"machine": machine(device), "peer": version("vector-quantize-pytorch"), "ms": ms}
 
 
 def main() -> None:
+    jobs = dict.fromkeys(IMAGES, images) | {"items": items, "ecg": ecg}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", choices=["train", "speed", "report"])
-    for data in DATA:
-        parser.add_argument(f"--{data}", metavar="DIR")
-    parser.add_argument("--seconds", type=float, default=torch.inf, help="start no run after this long")
-    args, began = parser.parse_args(), time.monotonic()
-    if args.part == "train":
-        for _ in runs(vars(args)):
-            if time.monotonic() - began > args.seconds:
-                raise SystemExit("out of time; run again to go on")
+    parser.add_argument("part", choices=[*jobs, "speed", "report"])
+    parser.add_argument("path", nargs="?", type=Path, default=Path(), help="where the job's data is")
+    args = parser.parse_args()
+    if args.part in jobs:
+        jobs[args.part](args.part, args.path)
     elif args.part == "speed":
-        save(SPEED["MALLOC_TRIM_THRESHOLD_" in os.environ], speed(torch.device("cpu")))
+        save(SPEED, speed(torch.device("cpu")))
     else:
         report()
 

@@ -7,51 +7,61 @@ from pathlib import Path
 from benchmarks._measure import RESULTS, ROOT, replace_block, table
 from benchmarks._runs import kept
 
-RUNS = RESULTS / "codebook.jsonl"
-#: By whether the allocator was told to keep freed memory.
-SPEED = {True: RESULTS / "codebook-speed-kept.json", False: RESULTS / "codebook-speed.json"}
-DATA, SIZES, SEEDS = {"mnist": "MNIST", "cifar10": "CIFAR-10"}, (256, 1024, 4096), (0, 1, 2)
-METHODS = ("SOMQuantizer", "VectorQuantize", "FSQ", "no lattice")
+RUNS, SPEED, SEEDS = RESULTS / "codebook.jsonl", RESULTS / "codebook-speed.json", (0, 1, 2)
+#: Each set of images, with its title and its number of codes.
+IMAGES = {"mnist": ("MNIST", 1024), "cifar10": ("CIFAR-10", 1024), "eth80": ("ETH-80", 400)}
+SINGLE = ("SOMQuantizer", "VectorQuantize")
+STACKS = ("ResidualSOMQuantizer", "ResidualVQ", "residual k-means")
+WIDE = "ResidualSOMQuantizer, radius 0.5"
 
 
 def report() -> None:
     runs, page, method_page = kept(RUNS), ROOT / "docs" / "codebook.md", Path(__file__).with_name("README.md")
 
-    def cell(data: str, method: str, codes: int, key: str) -> str:
-        values = [runs[f"test {data} {method} {codes} {seed}"][key] for seed in SEEDS]
+    def cell(job: str, method: str, key: str = "error") -> str:
+        values = [runs[f"test {job} {method} {seed}"][key] for seed in SEEDS]
         mean = statistics.mean(values)
         if key == "error":
             return f"{1e3 * mean:.2f}±{1e3 * statistics.stdev(values):.2f}"
-        return {"used": f"{100 * mean:.1f}", "perplexity": f"{mean:.0f}"}.get(key, f"{1e3 * mean:.1f}")
+        if key.startswith("one off"):
+            return f"{1e3 * mean:.1f}"
+        return f"{mean:.2f}" if key.startswith("gap") else f"{mean:.1%}"
 
-    def by_size(*keys: str) -> str:
-        rows = [
-            [f"{title}, {codes:,}", *[" / ".join(cell(data, m, codes, key) for key in keys) for m in METHODS]]
-            for data, title in DATA.items()
-            for codes in SIZES
+    rows = [
+        [f"{title}, {codes:,}", *[cell(job, m) for m in SINGLE]] for job, (title, codes) in IMAGES.items()
+    ]
+    replace_block(page, "single", table(["images, codes", *SINGLE], rows))
+
+    rows = [
+        [title, *[cell(job, method, key) for method in STACKS]]
+        for title, job, key in (
+            ("items: error", "items", "error"),
+            ("items that share their ID", "items", "colliding"),
+            ("IDs kept over the last 100 steps", "items", "kept"),
+            ("heartbeats: error", "ecg", "error"),
+        )
+    ]
+    rows[2][-1] = ""  # k-means takes no steps
+    for codes, rounds in json.loads(SPEED.read_text(encoding="utf-8"))["ms"].items():
+        times = [f"{statistics.median(each[method] for each in rounds):.1f}" for method in STACKS[:2]]
+        rows.append([f"ms a step, {int(codes):,} codes", *times, ""])
+    replace_block(page, "stacks", table(["three levels", *STACKS], rows))
+
+    rows = [
+        [
+            f"{job}: {method}{how}",
+            cell(job, method),
+            *[cell(job, method, key + how) for key in ("gap", "one off")],
         ]
-        return table(["data, codes", *METHODS], rows)
-
-    replace_block(page, "error", by_size("error"))
-    replace_block(method_page, "used", by_size("used", "perplexity"))
-    replace_block(method_page, "disturbed", by_size("one off", "random"))
-
-    for keeping, path in SPEED.items():
-        rows = [
-            [f"{int(codes):,}", *[f"{statistics.median(each[m] for each in rounds):.2f}" for m in METHODS]]
-            for codes, rounds in json.loads(path.read_text(encoding="utf-8"))["ms"].items()
-        ]
-        replace_block(page if keeping else method_page, "speed", table(["codes", *METHODS], rows))
+        for job, methods in (("eth80", SINGLE), ("items", (STACKS[0], WIDE, STACKS[2])))
+        for method in methods
+        for how in ("", " sorted")
+    ]
+    replace_block(method_page, "order", table(["codebook", "error", "gap", "error, one index off"], rows))
 
     rows = []
-    for method in METHODS:
-        tuned = [[run for name, run in runs.items() if name.startswith(f"tune {d} {method} ")] for d in DATA]
-        best = [min(run["error"] for run in each) for each in tuned]
-        for pair in zip(*tuned, strict=True):
-            setting = ", ".join(f"{name}={value}" for name, value in pair[0]["setting"].items())
-            errors = [
-                ("**{:.2f}**" if run["error"] == least else "{:.2f}").format(1e3 * run["error"])
-                for run, least in zip(pair, best, strict=True)
-            ]
-            rows.append([f"{method}: `{setting}`", *errors])
-    replace_block(method_page, "tuning", table(["setting", *DATA.values()], rows))
+    for name, run in runs.items():
+        if name.startswith("tune "):
+            setting = ", ".join(f"{option}={value}" for option, value in run["setting"].items())
+            rows.append([f"{name[5:-2]}: `{setting}`", f"{1e3 * run['error']:.2f}"])
+    replace_block(method_page, "tuning", table(["setting", "validation error"], rows))

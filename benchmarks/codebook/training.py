@@ -1,15 +1,17 @@
 """The autoencoder that every quantiser sits in, its training, and its scores."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-DIM, WIDTH = 16, 64
+from benchmarks.codebook import order
+from benchmarks.codebook.quantizers import DIM
+
+WIDTH = 64
 STEPS, BATCH, LR = 1000, 16, 3e-3
-#: The share of indices that are replaced by random ones.
-NOISE = 0.1
 
 
 class Autoencoder(nn.Module):
@@ -48,11 +50,11 @@ def centred(images: Tensor) -> Tensor:
 
 def train(make: Callable[[], nn.Module], images: Tensor, seed: int) -> Autoencoder:
     torch.manual_seed(seed)
-    order = torch.randperm(len(images))[: STEPS * BATCH].to(images.device)
+    epochs = [torch.randperm(len(images)) for _ in range(math.ceil(STEPS * BATCH / len(images)))]
     net = Autoencoder(images.shape[1], make).to(images.device)
     adam = torch.optim.Adam(net.parameters(), LR, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(adam, LR, STEPS, pct_start=0.05, cycle_momentum=False)
-    for rows in order.split(BATCH):
+    for rows in torch.cat(epochs)[: STEPS * BATCH].split(BATCH):
         batch = centred(images[rows])
         vectors, _, loss = net.encode(batch)
         adam.zero_grad()
@@ -68,17 +70,10 @@ def score(net: Autoencoder, images: Tensor, codes: int) -> dict[str, float]:
     batches = centred(images).split(BATCH)
     indices = torch.cat([net.encode(batch)[1] for batch in batches]).long()
 
-    def error(indices: Tensor) -> float:
-        drawn = (net.draw(net.quantizer.decode(part)) for part in indices.split(BATCH))
+    def error(instead: Tensor) -> float:
+        drawn = (net.draw(net.quantizer.decode(part)) for part in instead[indices].split(BATCH))
         return float(sum(map(lambda a, b: (a - b).square().sum(), drawn, batches))) / images.numel() / 4
 
-    torch.manual_seed(0)
-    hit = torch.rand(indices.shape).to(indices.device) < NOISE
-    shares = indices.flatten().bincount(minlength=codes) / indices.numel()
-    return {
-        "error": error(indices),
-        "one off": error((indices + 1) % codes),
-        "random": error(torch.where(hit, torch.randint_like(indices, codes), indices)),
-        "used": float((shares > 0).float().mean()),
-        "perplexity": float(torch.special.entr(shares).sum().exp()),
-    }
+    every = torch.arange(codes)
+    found = {"error": error(every), "used": len(indices.unique()) / codes}
+    return found | order.measure(net.quantizer.decode(every[None])[0], error)
