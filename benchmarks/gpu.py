@@ -179,7 +179,7 @@ def search(backend: Any, size: tuple[int, int, int]) -> Step:
 
 
 def searches() -> dict[str, Any]:
-    steps = {(size, name): search(name, size) for size in MAPS for name in ("triton", "torch", "cdist")}
+    steps = {(size, name): search(name, size) for size in MAPS for name in ("torch", "cdist")}
     return {
         f"{name}: {size}": [round(event_ms(step, 0.005), 4) for _ in range(RUNS)]
         for (size, name), step in steps.items()
@@ -202,18 +202,14 @@ def host() -> dict[str, Any]:
 
 def warm(job: tuple[str, str, Any]) -> None:
     section, name, size = job
-    search(name, size)() if section == "maps" else training_step(name, builds(section)[name], size)
+    training_step(name, builds(section)[name], size)
 
 
 def compile_all(sections: list[str], workers: int) -> None:
     jobs: list[tuple[str, str, Any]] = []
     for section in sections:
-        sizes = {"sizes": SIZES[2::6], "maps": MAPS, "host": []}.get(section, [NAMED.get(section)])
-        names = (
-            ["triton"]
-            if section == "maps"
-            else [x for x in builds(section) if x.endswith(("triton", "compiled"))]
-        )
+        sizes = {"sizes": SIZES[2::6], "maps": [], "host": []}.get(section, [NAMED.get(section)])
+        names = [x for x in builds(section) if x.endswith(("triton", "compiled"))]
         jobs += [(section, name, size) for name in names for size in sizes]
     with multiprocessing.get_context("spawn").Pool(workers) as pool:
         pool.map(warm, jobs, 1)

@@ -34,7 +34,7 @@ from somcaps.routing.sum import SumRouting
 from somcaps.routing.vmf import VMFRouting
 from somcaps.votes import Votes
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CapsuleConv1d",

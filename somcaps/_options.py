@@ -1,5 +1,6 @@
 """The one way in which a module's options are checked: when they are assigned, in a constructor or later."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -65,8 +66,24 @@ class Configured(nn.Module):
         elif any(not hasattr(x, "_is_hf_initialized") and x._version == 0 for x in own):
             tensors = [*self.named_parameters(), *self.named_buffers()]
             loaded = {name: x.clone() for name, x in tensors if hasattr(x, "_is_hf_initialized")}
-            self.reset_parameters()  # type: ignore[operator]
+            self.reset_parameters()
             self.load_state_dict(loaded, strict=False)
+
+    def reset_parameters(self) -> None:
+        """Draw the module's state afresh, which by default is that of its parts."""
+        for part in self.children():
+            for each in part if isinstance(part, (nn.Sequential, nn.ModuleList)) else [part]:
+                if hasattr(each, "reset_parameters"):
+                    each.reset_parameters()
+
+    def extra_repr(self) -> str:
+        """Return the options among the constructor's arguments, unless they have their defaults."""
+        shown = []
+        for name, argument in inspect.signature(type(self)).parameters.items():
+            value = getattr(self, name, argument.default)
+            if name in self._known and value != argument.default:
+                shown.append(f"{value}" if argument.default is argument.empty else f"{name}={value!r}")
+        return ", ".join(shown)
 
     def _admit(self, name: str, value: Any) -> None:
         """Refuse a checked value that does not go with the other options, or pass it on to a part."""

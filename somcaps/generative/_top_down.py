@@ -59,6 +59,3 @@ class TopDown(Configured):
         if capsules.dtype != self.weight.dtype and not autocasting(capsules.device):
             raise TypeError(f"{name} must have the module's dtype, {self.weight.dtype}, got {capsules.dtype}")
         return capsules
-
-    def extra_repr(self) -> str:
-        return f"{self.num_children}, {self.child_dim}, {self.num_parents}, {self.dim}"

@@ -123,6 +123,3 @@ class TopDownAttention(TopDown):
         shape = (predictions.shape[0], self.num_children, self.child_dim)
         children = self._read("children", children, shape)
         return top_down_attention(children, predictions, mask, beta=self.beta, steps=self.steps)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, beta={self.beta}, steps={self.steps}"

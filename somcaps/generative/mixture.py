@@ -187,6 +187,3 @@ class CapsuleMixture(TopDown):
 
     def _log_normaliser(self) -> float:
         return -self.child_dim / 2 * math.log(2 * math.pi * self.sigma**2)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, kappa={self.kappa}, sigma={self.sigma}"

@@ -95,8 +95,3 @@ class Quantizing(Configured):
         codebook = state.get(prefix + next(self.named_buffers())[0])
         if codebook is not None and metadata.get("assign_to_params_buffers"):
             self._dtype = codebook.dtype
-
-    def extra_repr(self) -> str:
-        defaults = type(self).__init__.__kwdefaults__ or {}
-        names = [name for name in self._known if name in defaults and getattr(self, name) != defaults[name]]
-        return ", ".join([f"{self.dim}, {self.lattice}", *[f"{n}={getattr(self, n)!r}" for n in names]])

@@ -169,11 +169,6 @@ class CapsuleLayer(Configured):
         if device is not None or dtype is not None:
             self.to(device=device, dtype=dtype)
 
-    def reset_parameters(self) -> None:
-        for module in (self.votes, self.routing):
-            if hasattr(module, "reset_parameters"):
-                module.reset_parameters()
-
     def forward(
         self,
         children: Tensor | Routed,
@@ -274,7 +269,3 @@ class CapsuleLayer(Configured):
         if parent_mask is not None:
             keywords["parent_mask"] = parent_mask
         return votes, keywords
-
-    def extra_repr(self) -> str:
-        options = [] if self.fused else ["fused=False"]
-        return ", ".join(options if self.backend == "auto" else [*options, f"backend={self.backend!r}"])

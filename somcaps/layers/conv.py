@@ -8,18 +8,7 @@ from somcaps.layers.windows import CapsuleConvNd, geometry
 
 
 class CapsuleConv1d(CapsuleConvNd):
-    """`CapsuleConv2d` along one axis, for signals and sequences. It takes the same arguments.
-
-    Shape:
-        - children: ``(B, L, num_types, child_dim)``, or the `Routed` of such a grid.
-        - mask, weights: ``(B, L)`` or ``(B, L, num_types)``.
-        - output: `Routed` scores ``(B, *grid_size(L), J)`` and capsules ``(B, *grid_size(L), J, D)``.
-
-    Examples:
-        >>> from somcaps import DynamicRouting
-        >>> CapsuleConv1d(4, 8, DynamicRouting(5, 12), 3, dilation=2)(torch.randn(2, 20, 4, 8)).scores.shape
-        torch.Size([2, 16, 5])
-    """
+    """`CapsuleConv2d` for signals and sequences, whose children are ``(B, L, num_types, child_dim)``."""
 
     _axes = 1
     _options: ClassVar = geometry(1)
@@ -70,19 +59,7 @@ class CapsuleConv2d(CapsuleConvNd):
 
 
 class CapsuleConv3d(CapsuleConvNd):
-    """`CapsuleConv2d` along three axes, for volumes and video. It takes the same arguments.
-
-    Shape:
-        - children: ``(B, depth, H, W, num_types, child_dim)``, or the `Routed` of such a grid.
-        - mask, weights: ``(B, depth, H, W)`` or ``(B, depth, H, W, num_types)``.
-        - output: `Routed` scores ``(B, *grid, J)`` and capsules ``(B, *grid, J, D)``, where ``grid`` is
-          ``grid_size(depth, H, W)``.
-
-    Examples:
-        >>> from somcaps import DynamicRouting
-        >>> CapsuleConv3d(2, 8, DynamicRouting(5, 12), 3)(torch.randn(2, 4, 5, 6, 2, 8)).scores.shape
-        torch.Size([2, 2, 3, 4, 5])
-    """
+    """`CapsuleConv2d` for volumes, whose children are ``(B, depth, H, W, num_types, child_dim)``."""
 
     _axes = 3
     _options: ClassVar = geometry(3)

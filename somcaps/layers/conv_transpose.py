@@ -13,8 +13,7 @@ from somcaps._options import Option
 from somcaps.layers._grids import FORMS, Size, Taps, check_sizes, cut, describe
 from somcaps.layers.capsule import CapsuleLayer, is_plain, weights_for
 from somcaps.layers.voting import VoteLayer, checked_weight
-from somcaps.layers.windows import CapsuleConvNd, VoteKind, geometry, route_windows
-from somcaps.ops.dispatch import Backend
+from somcaps.layers.windows import CapsuleConvNd, geometry, route_windows
 from somcaps.routed import Routed
 from somcaps.routing.base import Router
 from somcaps.votes import FactoredVotes
@@ -40,16 +39,8 @@ class CapsuleConvTransposeNd(CapsuleConvNd):
         padding: Size = 0,
         output_padding: Size = 0,
         dilation: Size = 1,
-        *,
-        votes: VoteKind | nn.Module = "reduced",
-        gain: float | None = None,
-        fused: bool = True,
-        backend: Backend = "auto",
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        **options: Any,
     ) -> None:
-        options: dict[str, Any] = {"votes": votes, "gain": gain, "fused": fused, "backend": backend}
-        options |= {"device": device, "dtype": dtype}
         super().__init__(num_types, child_dim, routing, kernel_size, stride, padding, dilation, **options)
         self._configure(output_padding=output_padding)
         if any(extra >= limit for extra, limit in zip(self.output_padding, self._choices(), strict=True)):
@@ -177,18 +168,9 @@ class CapsuleConvTransposeNd(CapsuleConvNd):
             x = x.movedim(1 + self._axes, axis + 1).flatten(axis, axis + 1).narrow(axis, 0, each.number)
         return x.contiguous()
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, output_padding={self.output_padding}"
-
 
 class CapsuleConvTranspose1d(CapsuleConvTransposeNd):
-    """`CapsuleConvTranspose2d` along one axis, with the shapes of `CapsuleConv1d`.
-
-    Examples:
-        >>> from somcaps import DynamicRouting
-        >>> CapsuleConvTranspose1d(4, 8, DynamicRouting(5, 6), 4, 2, 1)(torch.randn(2, 9, 4, 8)).scores.shape
-        torch.Size([2, 18, 5])
-    """
+    """`CapsuleConvTranspose2d` along one axis, with the shapes of `CapsuleConv1d`."""
 
     _axes = 1
     _options: ClassVar = _geometry(1)
@@ -227,14 +209,7 @@ class CapsuleConvTranspose2d(CapsuleConvTransposeNd):
 
 
 class CapsuleConvTranspose3d(CapsuleConvTransposeNd):
-    """`CapsuleConvTranspose2d` along three axes, with the shapes of `CapsuleConv3d`.
-
-    Examples:
-        >>> from somcaps import DynamicRouting
-        >>> layer = CapsuleConvTranspose3d(2, 8, DynamicRouting(5, 12), 3, stride=2, padding=1)
-        >>> layer(torch.randn(1, 2, 3, 4, 2, 8), output_size=(4, 5, 8)).scores.shape
-        torch.Size([1, 4, 5, 8, 5])
-    """
+    """`CapsuleConvTranspose2d` along three axes, with the shapes of `CapsuleConv3d`."""
 
     _axes = 3
     _options: ClassVar = _geometry(3)

@@ -38,17 +38,9 @@ class _Decoder(Configured):
         if len(self.image_shape) != 3:
             raise ValueError(f"image_shape must be (channels, height, width), got {self.image_shape}")
 
-    def reset_parameters(self) -> None:
-        for layer in self.layers:
-            if isinstance(layer, (nn.Linear, nn.ConvTranspose2d)):
-                layer.reset_parameters()
-
     def forward(self, capsules: Tensor | Routed) -> Tensor:
         capsules = check_floats("capsules", capsules_of(capsules), ("batch", self.num_parents, self.dim))
         return self.layers(capsules.flatten(1)).sigmoid()
-
-    def extra_repr(self) -> str:
-        return f"{self.num_parents}, {self.dim}, image_shape={self.image_shape}"
 
 
 class DenseDecoder(_Decoder):
@@ -92,15 +84,7 @@ class DenseDecoder(_Decoder):
 class ConvDecoder(_Decoder):
     """A linear layer to a coarse grid, transposed convolutions that each double it, then a sigmoid.
 
-    Args:
-        num_parents: The number of capsules, J.
-        dim: Their size, D.
-        image_shape: ``(channels, height, width)``, odd or even.
-        hidden: The channels of each grid below the image, coarsest first.
-
-    Shape:
-        - input: ``(B, J, D)``, usually from `somcaps.functional.mask_capsules`. A `Routed` is decoded whole.
-        - output: ``(B, *image_shape)``, between 0 and 1.
+    It has `DenseDecoder`'s arguments and shapes, but ``hidden`` is the channels of each grid, coarsest first.
 
     Examples:
         >>> ConvDecoder(10, 16, (3, 31, 36))(torch.randn(4, 10, 16)).shape

@@ -69,22 +69,8 @@ class MarginLoss(Configured):
         self.register_buffer("weight", None if weight is None else _class_weights(weight))
 
     def forward(self, scores: Tensor | Routed, target: Tensor) -> Tensor:
-        return margin_loss(
-            scores,
-            target,
-            positive=self.positive,
-            negative=self.negative,
-            absent_weight=self.absent_weight,
-            weight=self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-        )
-
-    def extra_repr(self) -> str:
-        return (
-            f"positive={self.positive}, negative={self.negative}, absent_weight={self.absent_weight}, "
-            f"reduction={self.reduction!r}"
-        ) + ("" if self.ignore_index is None else f", ignore_index={self.ignore_index}")
+        options = {name: getattr(self, name) for name in MarginLoss._options}
+        return margin_loss(scores, target, weight=self.weight, **options)
 
 
 class ReconstructionLoss(Configured):
@@ -103,6 +89,3 @@ class ReconstructionLoss(Configured):
 
     def forward(self, reconstructions: Tensor, images: Tensor) -> Tensor:
         return reconstruction_loss(reconstructions, images, reduction=self.reduction)
-
-    def extra_repr(self) -> str:
-        return f"reduction={self.reduction!r}"

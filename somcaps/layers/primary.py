@@ -40,22 +40,12 @@ class _PrimaryCapsNd(Configured):
         super().__init__()
         self._configure(in_channels=in_channels, num_types=num_types, dim=dim)
         self._configure(kernel_size=kernel_size, stride=stride, padding=padding)
-        self.conv = getattr(nn, f"Conv{self._axes}d")(
-            in_channels,
-            num_types * dim,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            device=device,
-            dtype=dtype,
-        )
+        kind, geometry = getattr(nn, f"Conv{self._axes}d"), (self.kernel_size, self.stride, self.padding)
+        self.conv = kind(in_channels, num_types * dim, *geometry, device=device, dtype=dtype)
 
     def _admit(self, name: str, value: Any) -> None:
         if name in ("stride", "padding") and "conv" in self._modules:
             setattr(self.conv, name, value)
-
-    def reset_parameters(self) -> None:
-        self.conv.reset_parameters()
 
     def grid_size(self, *size: int) -> tuple[int, ...]:
         """Return the grid of capsules for a feature map of this size, given as one integer an axis."""
@@ -73,9 +63,6 @@ class _PrimaryCapsNd(Configured):
     def forward(self, features: Tensor) -> Tensor:
         channels_last = self._convolve(features).movedim(1, -1)
         return squash(channels_last.unflatten(-1, (self.num_types, self.dim)).contiguous())
-
-    def extra_repr(self) -> str:
-        return f"num_types={self.num_types}, dim={self.dim}"
 
 
 def _geometry(axes: int) -> dict[str, Option]:
@@ -146,37 +133,16 @@ class PrimaryCaps(_PrimaryCapsNd):
         grid = super().forward(features)
         return grid.flatten(1, -2) if self.flatten else grid
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + ("" if self.flatten else ", flatten=False")
-
 
 class PrimaryCaps1d(_PrimaryCapsNd):
-    """`PrimaryCaps` for signals. It takes the same arguments but ``flatten``, and keeps its grid.
-
-    Shape:
-        - input: ``(B, in_channels, L)``.
-        - output: ``(B, *grid_size(L), num_types, dim)``.
-
-    Examples:
-        >>> PrimaryCaps1d(1, num_types=4, dim=8, kernel_size=5, stride=2)(torch.randn(2, 1, 21)).shape
-        torch.Size([2, 9, 4, 8])
-    """
+    """`PrimaryCaps` for signals ``(B, in_channels, L)``. It always keeps its grid, so has no ``flatten``."""
 
     _axes = 1
     _options: ClassVar = _geometry(1)
 
 
 class PrimaryCaps3d(_PrimaryCapsNd):
-    """`PrimaryCaps` for volumes. It takes the same arguments but ``flatten``, and keeps its grid.
-
-    Shape:
-        - input: ``(B, in_channels, depth, H, W)``.
-        - output: ``(B, *grid_size(depth, H, W), num_types, dim)``.
-
-    Examples:
-        >>> PrimaryCaps3d(1, num_types=4, dim=8, kernel_size=3)(torch.randn(2, 1, 5, 6, 7)).shape
-        torch.Size([2, 3, 4, 5, 4, 8])
-    """
+    """`PrimaryCaps1d` for volumes ``(B, in_channels, depth, H, W)``."""
 
     _axes = 3
     _options: ClassVar = _geometry(3)

@@ -119,9 +119,7 @@ class ResidualCapsules(Configured):
 
     def reset_parameters(self) -> None:
         nn.init.constant_(self.share, self.initial_share)
-        reset = getattr(self.layer, "reset_parameters", None)
-        if reset is not None:
-            reset()
+        super().reset_parameters()
 
     def forward(self, children: Tensor | Routed, mask: Tensor | None = None, **keywords: Any) -> Routed:
         given, present = _read(children, mask)

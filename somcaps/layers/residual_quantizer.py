@@ -97,12 +97,6 @@ class ResidualSOMQuantizer(Quantizing):
     def _layer(self, group: int, level: int) -> SOMQuantizer:
         return self.layers[group if self.shared else group * self.levels + level]
 
-    def reset_parameters(self) -> None:
-        """Forget the codebooks, and draw the projections again."""
-        for part in (self.project_in, self.project_out, *self.layers):
-            if part is not None:
-                part.reset_parameters()
-
     def start(self, codes: Tensor) -> None:
         """Go on from ``codes``, ``(groups, levels, codes, size)``. One group or ``shared`` drops an axis."""
         axes = [self.groups] * (self.groups > 1) + [self.levels] * (not self.shared)

@@ -44,6 +44,3 @@ class SpreadLoss(Configured):
         right = _multi_hot(check_shape("target", target, scores.shape[:1]), scores.shape).to(scores.dtype)
         shortfall = scores - (scores * right).sum(1, keepdim=True) + self.margin
         return _reduce((shortfall.relu().square() * (1 - right)).sum(1), self.reduction)
-
-    def extra_repr(self) -> str:
-        return f"margin={self.margin}, reduction={self.reduction!r}"

@@ -28,6 +28,7 @@ class TypedVoteLayer(Configured):
     num_parents: int
     dim: int
     gain: float
+    shared = False
     weight: Tensor
 
     _options: ClassVar = {
@@ -56,17 +57,13 @@ class TypedVoteLayer(Configured):
         return form_votes(*self._factors(self._read(children), None)).contiguous()
 
     def lazy_votes(self, children: Tensor, mask: Tensor | None = None) -> Votes:
-        """Return what `forward` would, as a `Votes` that need not form it.
-
-        Args:
-            children: A set or a grid, already zero where ``mask`` ``(B, I)`` is False.
-        """
+        """Return what `forward` would, as `VoteLayer.lazy_votes` does."""
         return TiedFactors(*self._factors(self._read(children), mask), mask)
 
     @property
     def vote_shape(self) -> tuple[int, int]:
         """The last two sizes of the votes."""
-        return self.num_parents, self.dim
+        return 1 if self.shared else self.num_parents, self.dim
 
 
 class TiedVotes(TypedVoteLayer):
@@ -97,8 +94,6 @@ class TiedVotes(TypedVoteLayer):
         torch.Size([4, 37, 10, 16])
     """
 
-    shared: bool
-
     _options: ClassVar = {"shared": Option(check_flag, fixed=True)}
 
     def __init__(
@@ -123,15 +118,6 @@ class TiedVotes(TypedVoteLayer):
     def reset_parameters(self) -> None:
         bound = self.gain * math.sqrt(3 / (self.num_types * self.child_dim))
         nn.init.uniform_(self.weight, -bound, bound)
-
-    @property
-    def vote_shape(self) -> tuple[int, int]:
-        """The last two sizes of the votes."""
-        return 1 if self.shared else self.num_parents, self.dim
-
-    def extra_repr(self) -> str:
-        sizes = f"{self.child_dim}, {self.num_parents}, {self.dim}, num_types={self.num_types}"
-        return sizes + (", shared=True" if self.shared else "")
 
 
 class MatrixVotes(TypedVoteLayer):
@@ -212,7 +198,3 @@ class MatrixVotes(TypedVoteLayer):
         carry = (rows[:, None, :axes] * rows[-1][:, None]).flatten(0, 1)
         carry = carry[:, None].expand(self.num_parents, -1, self.num_types, -1)
         return torch.cat([flat, zero_absent(places, mask)], -1), torch.cat([matrices, carry], -1)
-
-    def extra_repr(self) -> str:
-        sizes = f"{self.num_types}, {self.num_parents}, pose_size={self.pose_size}"
-        return sizes + (", coordinates=True" if self.coordinates else "")

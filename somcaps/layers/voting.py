@@ -89,9 +89,6 @@ class VoteLayer(Configured):
         """The last two sizes of the votes."""
         return 1 if self.shared else self._columns, self.dim
 
-    def extra_repr(self) -> str:
-        return f"{self.num_children}, {self.child_dim}, {self._columns}, {self.dim}"
-
 
 class ReducedVotes(VoteLayer):
     """One vote from each child for each parent, seen by that parent alone.

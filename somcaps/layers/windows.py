@@ -101,11 +101,8 @@ class CapsuleConvNd(Configured):
             taps = math.prod(self.kernel_size)
             if gain is None:
                 # A pose is the mean of its votes, not their sum, so each vote starts as large as a child.
-                gain = (
-                    math.sqrt(taps * self.num_types)
-                    if getattr(routing, "poses", False)
-                    else routing.stack_gain
-                )
+                poses = getattr(routing, "poses", False)
+                gain = math.sqrt(taps * self.num_types) if poses else routing.stack_gain
             gain = check_number("gain", gain, 0, strict=True)
             gain *= math.sqrt(min(taps, self._sparsity()))
             votes = _vote_layer(votes, taps, self.num_types, self.child_dim, routing, gain, **factory)
@@ -121,9 +118,6 @@ class CapsuleConvNd(Configured):
     def _admit(self, name: str, value: Any) -> None:
         if name in ("fused", "backend"):
             setattr(self.window, name, value)
-
-    def reset_parameters(self) -> None:
-        self.window.reset_parameters()
 
     def grid_size(self, *size: int) -> tuple[int, ...]:
         """Return the grid of the output, given that of the input as one integer an axis."""
@@ -162,11 +156,7 @@ class CapsuleConvNd(Configured):
 
     def _output_mask(self, mask: Tensor, find_taps: Callable[[Sequence[int]], list[Taps]]) -> Tensor:
         by_position = isinstance(mask, Tensor) and mask.dim() == self._axes + 1
-        shape: tuple[int | str, ...] = (
-            "batch",
-            *AXES[self._axes],
-            *([] if by_position else [self.num_types]),
-        )
+        shape: list[int | str] = ["batch", *AXES[self._axes], *([] if by_position else [self.num_types])]
         check_mask(mask, check_shape("mask", mask, shape).shape)
         taps = find_taps(mask.shape[1 : 1 + self._axes])
         occupied = (mask if by_position else mask.any(-1))[..., None, None]
@@ -214,10 +204,6 @@ class CapsuleConvNd(Configured):
 
     def _cut(self, x: Tensor, taps: Sequence[Taps]) -> Tensor:
         return cut(x, taps)
-
-    def extra_repr(self) -> str:
-        dilation = f", dilation={self.dilation}" if max(self.dilation) > 1 else ""
-        return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}{dilation}"
 
 
 def _on_windows(

@@ -114,10 +114,8 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _trainer(self, ranks: Ranks) -> Trainer:
         """Check the options."""
         lattice = optional("lattice", _plain(self.lattice), check_lattice)
-        topology, wrap = (
-            check_choice("topology", self.topology, TOPOLOGIES),
-            check_flag("wrap", _plain(self.wrap)),
-        )
+        topology = check_choice("topology", self.topology, TOPOLOGIES)
+        wrap = check_flag("wrap", _plain(self.wrap))
         if lattice is not None:
             check_wrap(lattice, topology, wrap)
         clusters = optional("n_clusters", self.n_clusters, _check_count, lattice) or 1
@@ -159,12 +157,8 @@ class MapEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             check_flag("sync", _plain(self.sync)),
             self._device() or (X.device if torch.is_tensor(X) else None),
         )
-        if (
-            self.sync
-            and dist.is_available()
-            and dist.is_torchelastic_launched()
-            and not dist.is_initialized()
-        ):
+        launched = dist.is_available() and dist.is_torchelastic_launched()
+        if self.sync and launched and not dist.is_initialized():
             warnings.warn(
                 "Each process fits a map of its own. For one map, first call "
                 "torch.distributed.init_process_group(); for several, pass sync=False.",

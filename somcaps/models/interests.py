@@ -191,8 +191,3 @@ class MultiInterest(Configured):
             return shares
         shares = shares * ((shares >= self.min_share) | (shares == shares.amax(1, keepdim=True)))
         return shares / divisor(shares.sum(1, keepdim=True))
-
-    def extra_repr(self) -> str:
-        options = ("context", "temperature", "min_share", "num_ages")
-        named = [f"{name}={getattr(self, name)}" for name in options]
-        return ", ".join([str(self.dim), str(self.num_interests), *named])

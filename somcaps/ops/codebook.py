@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d, pad, threshold
 
-from somcaps.ops.pairs import exact_matmul
+from somcaps.ops.pairs import add_up, exact_matmul
 
 _TINY = 1e-19  # far enough from the denormal numbers, which are slow
 
@@ -22,12 +22,9 @@ def tally(codebook: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
     Returns:
         ``(J, 2, D + 1)``: the features' sum and count, then both with each feature weighted by its error.
     """
-    rows, bins = pad(offsets, (0, 1), value=1.0), indices + 1
+    rows = pad(offsets, (0, 1), value=1.0)
     rows = torch.cat([rows, rows * offsets.square().sum(1, keepdim=True)], 1)
-    zeros = rows.new_zeros(len(codebook) + 1, rows.shape[1])
-    # On its kind of device, each of these adds in a fixed order.
-    sums = zeros.index_add_(0, bins, rows) if rows.is_cpu else zeros.index_put_((bins,), rows, True)
-    sums = sums[1:].unflatten(1, (2, -1))
+    sums = add_up(rows, indices + 1, len(codebook) + 1)[1:].unflatten(1, (2, -1))
     return sums.addcmul(sums[..., -1:], pad(codebook, (0, 1))[:, None])
 
 

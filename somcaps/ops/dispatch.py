@@ -265,11 +265,9 @@ def holds_contest(parents: int, child_dim: int) -> bool:
     return parents <= MOST_COMPETING and padded(parents) * padded(child_dim) <= LARGEST_CONTEST
 
 
-def for_nearest(request: str, points: Tensor, ranks: int, plain: bool) -> str:
-    """Return the back end of a search, which is ``plain`` if it is Euclidean and has no gaps."""
+def for_nearest(request: str, points: Tensor) -> str:
+    """Return the back end of a search."""
     request = requested(request)
-    if plain and ranks <= 2 and points.shape[0] > 0 and _takes_small(request, points):
-        return "triton"
     if request in ("auto", "cpp") and points.is_cpu and library.current is not None:
         return "cpp"
     return request if request == "reference" else "torch"

@@ -10,7 +10,6 @@ from torch.nn.functional import embedding, pad, threshold
 from somcaps._checks import check_choice, check_floats, check_int
 from somcaps._precision import no_autocast, wide_dtype
 from somcaps.ops import dispatch, library, modes
-from somcaps.ops.gpu import forms as gpu
 from somcaps.ops.pairs import centre_of, exact_matmul, joined
 from somcaps.ops.registration import Form, Operator
 
@@ -43,10 +42,6 @@ def nearest(
         metric: "euclidean" or "manhattan". For the cosine, give the nodes unit length.
         gaps: Skip the entries of a point that are NaN.
         backend: As for a layer.
-
-    Examples:
-        >>> nearest(torch.tensor([[0.9], [3.0]]), torch.tensor([[5.0], [1.0], [0.0]]), 2).tolist()
-        [[1, 2], [0, 1]]
     """
     check_floats("points", points, ("points", "dim"))
     check_floats("nodes", nodes, ("nodes", points.shape[1]))
@@ -62,8 +57,8 @@ def nearest(
 
     if modes.exporting() or modes.needs_plain_code((points, nodes)):
         return by_torch(*arguments)[0]
-    plain = metric == "euclidean" and not gaps
-    return _operator(dispatch.for_nearest(backend, points, ranks, plain), *arguments)
+    backend = dispatch.for_nearest(backend, points)
+    return reference(*arguments) if backend == "reference" else _operator(backend, *arguments)
 
 
 def _distances(steps: Tensor, metric: str) -> Tensor:
@@ -192,10 +187,5 @@ _operator = Operator(
     "Tensor points, Tensor nodes, int ranks, str metric, bool gaps",
     1,
     reference,
-    {
-        "triton": Form(gpu.nearest, axes="bD jD"),
-        "cpp": Form(by_cpp),
-        "torch": Form(by_torch),
-        "reference": Form(lambda *arguments: (reference(*arguments).contiguous(),)),
-    },
+    {"cpp": Form(by_cpp), "torch": Form(by_torch)},
 )

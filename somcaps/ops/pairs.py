@@ -52,4 +52,4 @@ def add_up(rows: Tensor, nodes: Tensor, count: int) -> Tensor:
     """Return each of ``count`` nodes' sum of ``rows`` ``(N, D)``, given each row's node, in a fixed order."""
     sums = rows.new_zeros(count, rows.shape[1])
     # Each of the two adds atomically, and so in any order, on the other kind of device.
-    return sums.index_add(0, nodes, rows) if rows.is_cpu else sums.index_put((nodes,), rows, accumulate=True)
+    return sums.index_add_(0, nodes, rows) if rows.is_cpu else sums.index_put_((nodes,), rows, True)

@@ -169,14 +169,9 @@ def step_once(
     signed: bool,
     update: Update,
 ) -> Tensor:
-    """Take `move`, `settle` and `commit` as one GPU kernel, for an update of one iteration.
+    """Take `move`, `settle` and `commit` as one GPU kernel, given the ``sums`` of `Votes.compete`.
 
-    Args:
-        state: What `commit` takes, as are ``start`` and ``update``.
-        sums: What `Votes.compete` returns.
-        count: How many votes there are, or None for as many as ``sizes``.
-        sizes: `Votes.sizes`.
-        signed: Whether the wins run from -1 to 1.
+    Without a ``count``, there are as many votes as ``sizes``. ``signed`` wins run from -1 to 1.
     """
     arguments = start, *sums, count, sizes, *state, (REACH, _ceiling(start)), signed, update
     if trusted((gpu.step_once, None, _step_once), "JD JD RJ _ b JD J _ _", arguments):

@@ -39,7 +39,6 @@ def clusters(som: Any, *, names: Sequence[object] | None = None, ax: "Axes | Non
     Args:
         som: A map that has ``n_clusters``.
         names: A name for each cluster.
-        ax: Where to draw.
     """
     som = as_map(som)
     if som.clusters is None:
@@ -75,7 +74,6 @@ def component_planes(
     """Shade the map by each column in turn, in that column's own units.
 
     Args:
-        som: A map with a lattice.
         columns: A name or a number, or several. By default all, if there are at most 64.
         names: A name for each of the map's columns. By default, those of the frame that it was fitted to.
         ax: Where to draw: one `Axes` for each column that is drawn.
@@ -109,10 +107,8 @@ def nodes(som: Any, shape: tuple[int, int] | None = None, *, ax: "Axes | None" =
     """Draw each node in its cell, in the columns' own units and on one scale.
 
     Args:
-        som: A map with a lattice.
         shape: ``(height, width)``, if each row is a flattened field; empty columns are then grey. By default
             a node is a curve over the columns, such as a spectrum, in the colour of its cluster.
-        ax: Where to draw.
     """
     som = as_map(som)
     drawing.values("the map's nodes", som.seen_nodes())
@@ -154,10 +150,8 @@ def value_map(som: Any, points: Any, values: Any, *, ax: "Axes | None" = None) -
     """Shade each node by the mean of a variable over the points that it wins. A node with none is grey.
 
     Args:
-        som: A map with a lattice.
         points: ``(N, D)``.
         values: ``(N,)`` numbers or flags, in the order of the points, such as an outcome. Gaps do not count.
-        ax: Where to draw.
     """
     som, best = as_map(som), drawing.array(maps.best_nodes(som, points))
     try:
@@ -199,11 +193,9 @@ def label_map(
     Labels of up to two characters are written in the cells. Longer ones get a legend, and words a number.
 
     Args:
-        som: A map with a lattice.
         points: ``(N, D)``.
         labels: ``(N,)``, numbers or text.
         names: A name for each label, if those are integers from 0.
-        ax: Where to draw.
     """
     som, (numbers, titles) = as_map(som), _number_labels(labels, names)
     commonest = drawing.array(maps.label_map(som, points, numbers)).flatten().tolist()
@@ -227,10 +219,8 @@ def nearest_inputs(som: Any, points: Any, inputs: Any, *, ax: "Axes | None" = No
     """Show at each node the nearest of the inputs that it wins. A node with none is left blank.
 
     Args:
-        som: A map with a lattice.
         points: ``(N, D)``.
         inputs: What the points stand for: images ``(N, C, H, W)``, or N texts, of which the start is shown.
-        ax: Where to draw.
     """
     som = as_map(som)
     nearest = drawing.array(maps.nearest_inputs(som, points, own=True))[:, 0]

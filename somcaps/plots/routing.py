@@ -23,7 +23,6 @@ def wins(
     Args:
         counts: A `SOMRouting`, for its ``win_counts``; or ``(J,)``, such as ``assignments.sum((0, 1))``.
         names: A name for each parent.
-        ax: Where to draw.
     """
     counts = counts.win_counts if isinstance(counts, SOMRouting) else counts
     heights = drawing.values("counts", check_shape("counts", counts, ("parents",))).tolist()
@@ -61,8 +60,7 @@ def winners(
     Args:
         images: ``(B, C, H, W)``; each gets a panel.
         assignments: ``(B, N, J)``, from ``layer.assignments(children)``.
-        grid_size: The children's rows and columns: `PrimaryCaps.grid_size`, or a `ConvCapsuleLayer`'s
-            ``out_grid``.
+        grid_size: The children's rows and columns, as `PrimaryCaps.grid_size` gives them.
         margin: Pixels between the edge of the image and the grid. Unpadded convolutions need
             ``(receptive field - total stride) / 2`` to centre each cell on what it saw.
         names: A name for each parent.
@@ -115,7 +113,6 @@ def trajectories(
     Args:
         history: ``(steps, J, D)``, or a list of ``router.parents.clone()``, one for each step.
         names: A name for each parent.
-        ax: Where to draw.
     """
     if not isinstance(history, Tensor):
         if not isinstance(history, Sequence) or not history:

@@ -1,6 +1,5 @@
 """What every routing rule shares."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -47,6 +46,8 @@ class Router(Configured):
     #: Whether it supports `Votes.parent_mask`; likewise.
     takes_parent_mask: ClassVar[bool] = False
 
+    num_parents: int
+    dim: int
     total_weight: float | None = None
     #: Called with the votes of each pass, before `route`. Unlike a forward hook, it keeps the vote-free path.
     votes_hook: Callable[[Votes], None] | None = None
@@ -80,9 +81,6 @@ class Router(Configured):
         """The vote layer's ``gain`` at which capsules keep their length through a stack of this router."""
         # Couplings start near 1 / J, and squash squares a short length unless it is first at least doubled.
         return 3.0 * self.num_parents
-
-    def reset_parameters(self) -> None:
-        """Draw the rule's state afresh, if it has any."""
 
     def route(self, votes: Votes) -> Routed:
         """Apply the rule to checked votes."""
@@ -179,9 +177,3 @@ class Router(Configured):
                 f"(batch, votes, 1, {dim}); use ReducedVotes, or SOMRouting or PerSampleSOMRouting, or "
                 "DynamicRouting with logits"
             )
-
-    def extra_repr(self) -> str:
-        usual = {name: each.default for name, each in inspect.signature(type(self)).parameters.items()}
-        names = [name for name in list(usual)[2:] if name in self._known]
-        options = [f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != usual[name]]
-        return ", ".join([f"{self.num_parents}, {self.dim}", *options])

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import somcaps as sc
-from somcaps.ops import nearest
 from somcaps.ops.gpu import forms, launching, trust
 from tests.contract.support import assert_same, outputs, ragged_mask, step
 from tests.ops import draws
@@ -90,20 +89,6 @@ def norms(device, seeds):
     for norm in ("squash", "tanh", "unit", "length"):
         found, expected = draws.RESIZE("triton", x, norm), draws.norms.resize(x, norm)
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-35, equal_nan=True)
-
-
-def searches(device, seeds, size=None):
-    def form(x, c, ranks, metric, gaps):
-        return [
-            nearest.nearest(
-                x.to(device), c.to(device), ranks, metric=metric, gaps=gaps, backend="triton"
-            ).cpu()
-        ]
-
-    with mock.patch.object(forms, "_nearest", wraps=forms._nearest) as kernel:
-        for seed in seeds:
-            draws.check_nearest(seed, form, size)
-    assert kernel.called
 
 
 def assert_agree(found, expected, tolerance=2e-4):

@@ -42,12 +42,6 @@ def test_norms(run):
     run(checks.norms, [1, 2, 4, 5, 6, 7])
 
 
-@slow
-@pytest.mark.parametrize("size", [(70, 5, 70), (9, 70, 3)], ids=str)
-def test_nearest_nodes(run, size):
-    run(checks.searches, range(30), size)
-
-
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=() if x in ("som", "per-sample") else slow) for x in checks.LAYERS]
 )

@@ -11,7 +11,6 @@ import somcaps as sc
 from benchmarks.gpu import as_if_on_gpu, without_launches
 from somcaps.ops import dispatch, modes
 from somcaps.ops.gpu import plans
-from somcaps.ops.nearest import nearest
 from somcaps.ops.winners import rank_masks
 from tests.contract.support import assert_near, step
 from tests.contract.test_devices import StayOnDevice
@@ -152,7 +151,6 @@ def test_rocm_takes_pytorch_even_if_triton_is_asked_for(router, monkeypatch):
     expected = step(exact_twin(layer), (x.double(),))
     with without_launches() as launches:
         assert_agree(step(layer, (x,)), expected)
-        nearest(x[0], x[1])
         report = sc.explain(layer, x)
     assert launches == []
     assert "ROCm" in str(report)

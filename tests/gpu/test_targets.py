@@ -15,13 +15,12 @@ import torch
 import somcaps as sc
 from benchmarks.gpu import without_launches
 from somcaps.ops.gpu import plans, trust
-from somcaps.ops.nearest import nearest
 from tests.contract.support import step
 from tests.gpu.conftest import at_least, needs_triton, process
 from tests.gpu.rounding import precision
 
 pytestmark = [needs_triton, pytest.mark.slow]
-PRODUCTS = {"similarity", "gather", "scatter", "outer", "compete", "nearest"}
+PRODUCTS = {"similarity", "gather", "scatter", "outer", "compete"}
 OTHERS = {"move", "move_back", "finish", "finish_back", "update"}
 #: The KB that a program may take, by compute capability.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
@@ -84,7 +83,6 @@ def usual_layers(routers, dim):
     for router in routers:
         layer = sc.CapsuleLayer(sc.ReducedVotes(144, 8, 10, dim), router(10, dim), backend="triton")
         step(layer, (torch.zeros(128, 144, 8),))
-    nearest(torch.zeros(128, dim), torch.zeros(100, dim), backend="triton")
 
 
 def largest_tiles():
@@ -133,7 +131,6 @@ def varied_calls(batch, count, types, parents):
                     outputs = layer(x)[used]
                 with precision("high" if used.start else "highest"):
                     sum(out.sum() for out in outputs).backward()
-    nearest(torch.zeros(batch, 16), torch.zeros(parents, 16), backend="triton")
 
 
 @pytest.fixture(scope="module")

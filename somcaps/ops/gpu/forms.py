@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from somcaps.ops.gpu import plans
-from somcaps.ops.gpu.launching import Launch, blocks, dense, on_device_of, padded
+from somcaps.ops.gpu.launching import Launch, dense, on_device_of, padded
 from somcaps.ops.gpu.plans import Plan, plan
 
 Grads = Sequence[Any]
@@ -185,19 +185,4 @@ def step_once(start: Tensor, won: Tensor, tallies: Tensor, *others: Any) -> tupl
         given = dense(start), won.contiguous(), tallies.contiguous(), dense(count), dense(sizes)
         launch(*given, *state, out := torch.empty_like(given[0]), float(update.lr), *limits, sizes.numel())
     torch.autograd.graph.increment_version(state)
-    return (out,)
-
-
-@lru_cache(256)
-def _nearest(points: torch.Size, nodes: int, ranks: int, device: torch.device) -> Launch:
-    width = min(padded(points[1], 16), 64)
-    sizes = {"N": points[0], "J": nodes, "D": points[1], "NT": 64, "JT": 64, "DT": width}
-    return Launch("maps:nearest", (blocks(points[0], 64), 1), RANKS=ranks, num_stages=2, **sizes)
-
-
-@_forward
-def nearest(points: Tensor, nodes: Tensor, ranks: int, *options: Any) -> tuple[Tensor]:
-    largest = torch.linalg.vector_norm(nodes.nan_to_num(0.0, 0.0, 0.0), torch.inf)
-    out = points.new_empty((len(points), ranks), dtype=torch.int64)
-    _nearest(points.shape, len(nodes), ranks, points.device)(points, nodes, largest, out)
     return (out,)

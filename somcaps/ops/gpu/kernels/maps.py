@@ -1,4 +1,4 @@
-"""A map that all samples share: its competition for votes, its update, and each point's nearest nodes."""
+"""A map that all samples share: its competition for votes, and its update."""
 
 import triton
 import triton.language as tl
@@ -138,57 +138,3 @@ def update(
     tl.store(win_counts + j, counts + whole, j < J)
     tl.store(skipped, skips + (sound == 0))
     tl.store(updates, steps + 1)
-
-
-@triton.jit
-def _centred(base, rows, count, d, nodes, scale, D: tl.constexpr):
-    """Load some entries of these rows, less those of the first node."""
-    centre = tl.load(nodes + d, d < D, 0.0)
-    centre = tl.where(tl.abs(centre) < INF, centre, 0.0)
-    return load(base, rows, D, d, rows < count, d < D) * scale - centre[None, :] * scale
-
-
-@triton.jit(do_not_specialize=["N", "J"])
-def nearest(
-    points, nodes, largest, out, N, J,
-    D: tl.constexpr, NT: tl.constexpr, JT: tl.constexpr, DT: tl.constexpr, RANKS: tl.constexpr,
-):  # fmt: skip
-    """Write each point's nearest node or two. Products rule most nodes out, and differences decide."""
-    n = wide(tl.program_id(0)) * NT + tl.arange(0, NT)
-    # A power of two, which rounds nothing, keeps the squares in range.
-    exponent = tl.load(largest).to(tl.int32, bitcast=True) >> 23
-    scale = (tl.where(exponent > 0, tl.minimum(286 - exponent, 247), 127) << 23).to(tl.float32, bitcast=True)
-    least, second = tl.full((NT,), INF, tl.float32), tl.full((NT,), INF, tl.float32)
-    winner, runner_up = tl.zeros((NT,), tl.int64), tl.zeros((NT,), tl.int64)
-    for first in range(0, wide(J), JT):
-        j = first + tl.arange(0, JT)
-        products = tl.zeros((NT, JT), tl.float32)
-        own, theirs = tl.zeros((NT,), tl.float32), tl.zeros((JT,), tl.float32)
-        for part in range(0, D, DT):
-            d = part + tl.arange(0, DT)
-            x, c = _centred(points, n, N, d, nodes, scale, D), _centred(nodes, j, J, d, nodes, scale, D)
-            products = tl.dot(x, tl.trans(c), products, "tf32x3")
-            own, theirs = own + tl.sum(x * x, 1), theirs + tl.sum(c * c, 1)
-        # No squared distance is below this, however the products have been rounded.
-        floor = (own[:, None] + theirs[None, :]) * (1 - (D + 32) * 2.4e-7) - 2 * products
-        floor = tl.where((n < N)[:, None] & (j < J)[None, :] & (floor == floor), floor, INF)
-        lowest, at = tl.min(floor, 1, return_indices=True)
-        live = (lowest <= (least if RANKS == 1 else second)) & (lowest < INF)
-        while tl.max(live.to(tl.int32)) > 0:
-            node, exact = first + at, tl.zeros((NT,), tl.float32)
-            for part in range(0, D, DT):
-                d = part + tl.arange(0, DT)
-                point = load(points, n, D, d, live, d < D) * scale
-                apart = point - load(nodes, node, D, d, live, d < D) * scale
-                exact += tl.sum(apart * apart, 1)
-            wins = live & ((exact < least) | ((exact == least) & (node < winner)))
-            places = live & ((exact < second) | ((exact == second) & (node < runner_up)))
-            second = tl.where(wins, least, tl.where(places, exact, second))
-            runner_up = tl.where(wins, winner, tl.where(places, node, runner_up))
-            least, winner = tl.where(wins, exact, least), tl.where(wins, node, winner)
-            floor = tl.where(tl.arange(0, JT)[None, :] == at[:, None], INF, floor)
-            lowest, at = tl.min(floor, 1, return_indices=True)
-            live = (lowest <= (least if RANKS == 1 else second)) & (lowest < INF)
-    tl.store(out + n * RANKS, winner, n < N)
-    if RANKS == 2:
-        tl.store(out + n * 2 + 1, tl.where(second < INF, runner_up, (winner == 0).to(tl.int64)), n < N)
