@@ -72,7 +72,8 @@ class Configured(nn.Module):
     def reset_parameters(self) -> None:
         """Draw the module's state afresh, which by default is that of its parts."""
         for part in self.children():
-            for each in part if isinstance(part, (nn.Sequential, nn.ModuleList)) else [part]:
+            parts: Any = part if isinstance(part, (nn.Sequential, nn.ModuleList)) else [part]
+            for each in parts:
                 if hasattr(each, "reset_parameters"):
                     each.reset_parameters()
 

@@ -90,8 +90,10 @@ class Quantizing(Configured):
         self._dtype = fn(next(self.buffers()).new_empty(0, dtype=self._dtype)).dtype
         return super()._apply(fn, recurse)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any, **named: Any) -> None:
-        super()._load_from_state_dict(state, prefix, metadata, *args, **named)
-        codebook = state.get(prefix + next(self.named_buffers())[0])
-        if codebook is not None and metadata.get("assign_to_params_buffers"):
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **named: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **named)
+        codebook = state_dict.get(prefix + next(self.named_buffers())[0])
+        if codebook is not None and local_metadata.get("assign_to_params_buffers"):
             self._dtype = codebook.dtype
