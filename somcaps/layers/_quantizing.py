@@ -66,6 +66,8 @@ class Quantizing(Configured):
             x = torch.where(present[:, None], x, 0.0)
         x = widen(x if self.project_in is None else self.project_in(x))
         vectors, indices, error = self._quantize(x, present)
+        if not self.training:  # a valid index would hide a NaN
+            indices = torch.where(x.isfinite().all(1).view(-1, *[1] * (indices.dim() - 1)), indices, -1)
         count = torch.sym_max(x.shape[0], 1) if present is None else present.sum().clamp_min(1)
         dtype = widen(features).dtype if autocasting(device) else features.dtype
         vectors = self._as_features(vectors.reshape(*shape, x.shape[1]), dtype)

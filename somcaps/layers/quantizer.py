@@ -33,7 +33,7 @@ class Quantized(NamedTuple):
 
     Attributes:
         vectors: The nearest codes, shaped as the features, with a straight-through gradient; 0 where masked.
-        indices: Their row-major indices; -1 where masked.
+        indices: Their row-major indices; -1 where masked and, in eval mode, for a feature that is not finite.
         loss: The mean squared commitment error of the features that are present, unweighted.
     """
 

@@ -85,7 +85,8 @@ class Points:
         values, types = _table(name, points)
         for what, kind, _ in types:
             if kind not in "biuf" and values.shape[:1] != (0,):  # a table without rows has no telling types
-                raise TypeError(f"{name} must hold real numbers, got {what}")
+                hint = "; leave it out, or show it through explore's details" * ("column" in what)
+                raise TypeError(f"{name} must hold real numbers, got {what}{hint}")
         if len(values.shape) != 2 or values.shape[1] == 0:
             hint = "; flatten each point, or reshape to (-1, dim)" if len(values.shape) > 2 else ""
             raise ValueError(f"{name} must have shape (points, dim), got {tuple(values.shape)}{hint}")

@@ -127,6 +127,13 @@ def check_columns(data: Points, fitted: Sequence[Any]) -> None:
     )
 
 
+def check_aligned(name: str, column: Any, points: Any) -> None:
+    """Refuse a pandas column whose rows are not those of a frame of points, in their order."""
+    if hasattr(column, "iloc") and hasattr(points, "iloc") and not column.index.equals(points.index):
+        remedy = "align it with .loc[points.index], or match by position with .to_numpy()"
+        raise ValueError(f"{name} must have the index of points, got another; {remedy}")
+
+
 @singledispatch
 def as_map(som: Any) -> Map:
     """Describe a router, a codebook, an estimator, or a pipeline that ends in one."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from somcaps._checks import check_flag, check_int
 from somcaps.functional.lattice import adjacent, neighbours, positions
 from somcaps.maps._search import Search, distances
-from somcaps.maps.adapter import as_map
+from somcaps.maps.adapter import as_map, check_aligned
 
 
 def _search(som: Any, points: Any) -> Search:
@@ -100,6 +100,7 @@ def label_map(som: Any, points: Any, labels: Any) -> Any:
     """
     search = _search(som, points)
     lattice, data = search.map.shape, search.data
+    check_aligned("labels", labels, points)
     labels = np.asarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
     if labels.dtype.kind not in "biu":
         raise TypeError(

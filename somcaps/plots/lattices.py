@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from somcaps import maps
-from somcaps.maps.adapter import Map, as_map
+from somcaps.maps.adapter import Map, as_map, check_aligned
 from somcaps.plots import _cells
 from somcaps.plots import _drawing as drawing
 from somcaps.routing.som_rule import check_lattice
@@ -153,6 +153,7 @@ def value_map(som: Any, points: Any, values: Any, *, ax: "Axes | None" = None) -
         points: ``(N, D)``.
         values: ``(N,)`` numbers or flags, in the order of the points, such as an outcome. Gaps do not count.
     """
+    check_aligned("values", values, points)
     som, best = as_map(som), drawing.array(maps.best_nodes(som, points))
     try:
         numbers = np.asarray(drawing.listed(values), float)
@@ -197,6 +198,7 @@ def label_map(
         labels: ``(N,)``, numbers or text.
         names: A name for each label, if those are integers from 0.
     """
+    check_aligned("labels", labels, points)
     som, (numbers, titles) = as_map(som), _number_labels(labels, names)
     commonest = drawing.array(maps.label_map(som, points, numbers)).flatten().tolist()
     shown, colours = sorted(set(commonest) - {-1}), dict(enumerate(drawing.colours(len(titles))))
@@ -223,6 +225,7 @@ def nearest_inputs(som: Any, points: Any, inputs: Any, *, ax: "Axes | None" = No
         inputs: What the points stand for: images ``(N, C, H, W)``, or N texts, of which the start is shown.
     """
     som = as_map(som)
+    check_aligned("inputs", inputs, points)
     nearest = drawing.array(maps.nearest_inputs(som, points, own=True))[:, 0]
     if isinstance(inputs, str) or not hasattr(inputs, "__len__"):
         raise TypeError(f"inputs must be images or a sequence of texts, got {type(inputs).__name__}")

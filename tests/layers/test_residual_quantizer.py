@@ -177,3 +177,11 @@ def test_decoding_exports_for_any_batch(build):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(ResidualSOMQuantizer(6, (2, 2), 2, groups=3, channels_first=True))
+
+
+def test_a_feature_that_is_not_finite_gets_no_id():
+    x = torch.randn(3, 4)
+    x[1, 3] = torch.nan
+    indices = ResidualSOMQuantizer(4, (2, 2), 3, groups=2).eval()(x).indices
+    assert (indices[1] == -1).all()
+    assert (indices[::2] >= 0).all()

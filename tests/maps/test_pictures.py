@@ -134,3 +134,11 @@ def test_tensors_may_be_on_any_device(name, device):
     expected = drawn(plot(torch.clone).axes[0])
     with accelerator(device) as (other, _):
         assert drawn(plot(lambda x: x.to(other)).axes[0]) == expected
+
+
+@pytest.mark.parametrize("draw", [plots.label_map, plots.value_map, plots.nearest_inputs, maps.label_map])
+def test_a_column_in_another_order_than_the_frame_is_refused(draw):
+    rows = pytest.importorskip("pandas").DataFrame(np.arange(40.0).reshape(20, 2))
+    som = maps.SelfOrganizingMap((2, 2), random_state=0).fit(rows)
+    with pytest.raises(ValueError, match="must have the index of points"):
+        draw(som, rows, rows[0].astype(int)[::-1])

@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from somcaps import maps
-from somcaps.maps.adapter import Map
+from somcaps.maps.adapter import Map, check_aligned
 from somcaps.plots import _drawing as drawing
 
 
@@ -39,7 +39,7 @@ def read(som: Map, points: Any, details: Any, names: Any) -> Table:
     index, named = points.index if hasattr(points, "iloc") else None, hasattr(points, "columns")
     taken: set[str] = set()
     features = _named(_columns(points) if named else _numbered(som, points), taken, "again")
-    others = [(name, _detail(name, values, len(nodes), index)) for name, values in _columns(details)]
+    others = [(name, _detail(name, values, len(nodes), points)) for name, values in _columns(details)]
     others = [(name, column) for name, column in others if not column.equals(features.get(str(name)))]
     extra = _named(others, taken, "details")
     levels = (pd.RangeIndex(len(nodes)) if index is None else index).to_frame().items()
@@ -81,13 +81,11 @@ def _columns(table: Any) -> list[tuple[Any, Any]]:
     return [] if table is None else [(getattr(table, "name", None) or "details", table)]
 
 
-def _detail(name: Any, values: Any, count: int, index: pd.Index | None) -> pd.Series:
+def _detail(name: Any, values: Any, count: int, points: Any) -> pd.Series:
     values, where = drawing.listed(values), f"in the column {name!r}"
     if (shape := values.shape if hasattr(values, "shape") else np.array(values, object).shape) != (count,):
         raise ValueError(f"details must have a value for each of {count} points, got shape {shape} {where}")
-    if index is not None and isinstance(values, pd.Series) and not values.index.equals(index):
-        remedy = "align it with .loc[points.index], or match by position with .to_numpy()"
-        raise ValueError(f"details must have the index of points, got another {where}; {remedy}")
+    check_aligned("details", values, points)
     return _series(values)
 
 
