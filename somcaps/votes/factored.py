@@ -84,7 +84,7 @@ class FactoredVotes(Factors):
         return won.sum(0) if self._shared else won[:, 0]
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        common = isinstance(weights, Tensor) and weights.shape == self.shape[1:3]
+        common = isinstance(weights, Tensor) and weights.dim() == 2 and weights.shape == self.shape[1:3]
         if not common or self._shared or self._norm is not None or self._formed is not None:
             return super().weighted_sum(weights)
         return self._like(
