@@ -1,7 +1,6 @@
 """Where a map's nodes lie on their lattice, and the Gaussian neighbourhood between them."""
 
 import math
-from collections.abc import Callable
 from typing import Literal, get_args
 
 import torch
@@ -61,16 +60,13 @@ def _gaussian(gaps: Tensor, radius: Tensor) -> Tensor:
     return torch.where(exponent < _FAINTEST, (-exponent).exp(), 0.0)
 
 
-def spreader(
-    lattice: tuple[int, int],
-    topology: str,
-    radius: float | Tensor,
-    wrap: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Callable[[Tensor], Tensor]:
-    """Return `spread` as a function of ``x`` alone, which may serve many calls."""
-    rows, columns = lattice
+def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float, wrap: bool = False) -> Tensor:
+    """Return ``H @ x`` for ``x`` ``(..., J, size)``, where ``H[j, k] = exp(-distance(j, k)² / 2 radius²)``.
+
+    H is a Gaussian along the rows times one along the columns, so the ``(J, J)`` matrix is never formed.
+    With ``wrap``, a distance is the shorter way round.
+    """
+    (rows, columns), dtype, device = lattice, x.dtype, x.device
     # A sum, which a compiler follows through a schedule. At radius 0 only the node itself is left.
     width = (torch.zeros((), dtype=dtype, device=device) + radius).clamp_min(1e-3)
     down, across = (torch.arange(size, dtype=dtype, device=device) for size in lattice)
@@ -79,21 +75,8 @@ def spreader(
         gaps = torch.cat([gaps, gaps + 0.5]) - odd / 2
     heights = _shorter_way(down[:, None] - down, rows, wrap) * _ROW_GAP[topology]
     along, between = _gaussian(_shorter_way(gaps, columns, wrap), width), _gaussian(heights, width)
-
-    def apply(x: Tensor) -> Tensor:
-        wide = exact_matmul(along, x.unflatten(-2, lattice))
-        whole = exact_matmul(between, wide.flatten(-2)).unflatten(-1, wide.shape[-2:])
-        if topology == "hexagonal":
-            whole = torch.where(odd > 0, whole[..., columns:, :], whole[..., :columns, :])
-        return whole.reshape(*x.shape[:-2], rows * columns, x.shape[-1])
-
-    return apply
-
-
-def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float, wrap: bool = False) -> Tensor:
-    """Return ``H @ x`` for ``x`` ``(..., J, size)``, where ``H[j, k] = exp(-distance(j, k)² / 2 radius²)``.
-
-    H is a Gaussian along the rows times one along the columns, so the ``(J, J)`` matrix is never formed.
-    With ``wrap``, a distance is the shorter way round.
-    """
-    return spreader(lattice, topology, radius, wrap, x.dtype, x.device)(x)
+    wide = exact_matmul(along, x.unflatten(-2, lattice))
+    whole = exact_matmul(between, wide.flatten(-2)).unflatten(-1, wide.shape[-2:])
+    if topology == "hexagonal":
+        whole = torch.where(odd > 0, whole[..., columns:, :], whole[..., :columns, :])
+    return whole.reshape(*x.shape[:-2], rows * columns, x.shape[-1])

@@ -28,8 +28,8 @@ _GAP, _ACROSS = 2.5, 0.1
 _CLEARLY, _ISLANDS = 0.6, 0.45
 # A cut that may be led astray needs clusters of this share of the usual size.
 _SIZEABLE = 0.3
-# A stream's map is cut again once its rows have grown by this factor.
-_GROWTH = 1.01
+# A stream's map is cut again once this share of its rows is more than a growth of each node by this factor.
+_NEWS, _GROWTH = 0.003, 1.25
 # A node hears its neighbours as this share of the rows of an average node.
 _HEARSAY = 0.05
 # The matrices are small, and NumPy's threads would fight torch's for the cores.
@@ -150,14 +150,15 @@ def updated(fit: Fit, count: int | None, before: Fit | None) -> Fit:
         return replace(fit, map=replace(fit.map, clusters=None))
     hits, old = fit.counts.sum(1), None
     if before is not None and (before.ordered_on, before.map.shape) == (fit.ordered_on, fit.map.shape):
-        old, cut_on = before.map.clusters, before.cut_on or float(before.counts.sum())
-        if old is not None and old.max() + 1 == count and hits.sum() < _GROWTH * cut_on:
+        old, cut_on = before.map.clusters, before.counts.sum(1) if before.cut_on is None else before.cut_on
+        news = (hits - _GROWTH * cut_on).clamp_min(0).sum() / hits.sum()
+        if old is not None and old.max() + 1 == count and news < _NEWS:
             return replace(fit, map=replace(fit.map, clusters=old), cut_on=cut_on)
     clusters = Cutter(fit).cut(count)
     if (found := int(clusters.max()) + 1) < count and fit.early is None:
         warnings.warn(f"Only {found} nodes win rows, so there are {found} clusters.", stacklevel=4)
     clusters = clusters if old is None else _numbered_like(clusters, old, hits)
-    return replace(fit, map=replace(fit.map, clusters=clusters), cut_on=float(hits.sum()))
+    return replace(fit, map=replace(fit.map, clusters=clusters), cut_on=hits)
 
 
 def _numbered_like(clusters: Tensor, before: Tensor, hits: Tensor) -> Tensor:

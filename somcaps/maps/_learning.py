@@ -136,7 +136,9 @@ def step(
     nodes = replace(search.map, nodes=search.map.nodes.double()).seen_nodes()
     centre = nodes[len(nodes) // 2]
     nodes, sums = nodes - centre, offsets + won * (search.nodes - centre)
-    both = spread(torch.cat([sums, won], 1), som.shape, som.topology, radius, som.wrap)
+    both = torch.cat([sums, won], 1)
+    kept = both * _stray(sums, won).repeat(1, 2) if data.gaps else 0
+    both = spread(both - kept, som.shape, som.topology, radius, som.wrap) + kept
     _check_sums(both)
     sums, masses = both[:, :dim], both[:, dim:]
     if earlier is not None:
@@ -146,6 +148,17 @@ def step(
     if som.metric == "cosine":
         nodes = normalize(nodes, "unit")
     return replace(som, nodes=search.map.restored(nodes)), masses
+
+
+def _stray(sums: Tensor, won: Tensor) -> Tensor:
+    """Return the entries in which a few rows lie further off than the rest of the map is wide.
+
+    Neighbours that followed them would keep only the rows with a gap there, and take those far off too.
+    """
+    means = sums / won
+    low, high = means.nanquantile(0.1, 0), means.nanquantile(0.9, 0)
+    far = (means - means.clamp(low, high)).abs() > (high - low).nan_to_num().norm()
+    return far & (won < 0.05 * won.sum(0))
 
 
 def _tally(search: Search, progress: Progress) -> Tensor:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.cluster.hierarchy import linkage
 from scipy.linalg import eigh
 from scipy.special import softmax
 
@@ -70,20 +71,13 @@ def linked(apart: np.ndarray, weights: np.ndarray, count: int, least: float) -> 
     Near pairs outweigh far ones, so a long dense group holds together, and a thin bridge does not join two.
     Lighter groups then go with their nearest point in one of those. If there are never so many, all is one.
     """
-    pull, sizes = np.maximum(apart, 1e-30) ** -3, weights.copy()
-    roots = everyone = np.arange(len(pull))
-    partners, found, large = pull.argmax(1), 0 * roots, sizes > 0
-    for _ in range(len(pull) - count + 1):
+    size = len(apart)
+    joins = linkage(-(apart[np.triu_indices(size, 1)].clip(1e-30) ** -3), "average")[:, :2].astype(int)
+    roots, sizes = np.arange(size), np.r_[weights, np.zeros(size)]
+    found, large = 0 * roots, weights > 0
+    for joined, (one, other) in enumerate(joins, size):
         if np.count_nonzero(sizes >= least) == count:
             found, large = roots, sizes[roots] >= least
-        kept = pull[everyone, partners].argmax()
-        gone = partners[kept]
-        share = sizes[gone] / (sizes[kept] + sizes[gone])
-        pull[kept] = pull[:, kept] = (1 - share) * pull[kept] + share * pull[gone]
-        pull[gone] = pull[:, gone] = pull[kept, kept] = 0
-        sizes[kept], sizes[gone] = sizes[kept] + sizes[gone], 0
-        roots = np.where(roots == gone, kept, roots)
-        # A mean is no more than the larger of its terms, so every other group keeps its partner.
-        stale = (roots == everyone) & ((partners == kept) | (partners == gone))
-        partners[stale] = pull[stale].argmax(1)
+        sizes[joined], sizes[one], sizes[other] = sizes[one] + sizes[other], 0, 0
+        roots = np.where((roots == one) | (roots == other), joined, roots)
     return np.where(large, found, found[large][apart[:, large].argmin(1)])

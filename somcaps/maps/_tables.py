@@ -95,5 +95,6 @@ def warn_of_scales(data: Points, sample: Points) -> None:
 
 def usual_side(sample: Points) -> int:
     """Return the side of a square of about ``5 sqrt(rows)`` nodes. Equal rows count once."""
-    distinct = len({row.tobytes() for row in sample.read(slice(None)).cpu().numpy()})
+    rows = sample.read(slice(None)).cpu().contiguous().numpy()
+    distinct = len(set(rows.view(f"V{rows[0].nbytes}").ravel().tolist()))
     return min(round(math.sqrt(5 * math.sqrt(distinct))), LONGEST_SIDE)

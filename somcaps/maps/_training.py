@@ -44,7 +44,7 @@ class Fit:
         best: The node of each row of the last batch, if they were wanted.
         early: All ranks' rows of a young stream, each followed by its weight and its class.
         ordered_on: How many of those the map was last put in order on.
-        cut_on: The weight of the rows when the clusters were last cut.
+        cut_on: The weight of each node's rows when the clusters were last cut.
         moments: See `somcaps.maps._scales.moments`, if a stream needs them.
         watched: Each column's deviation when the map was put in order, or NaN if its scale is settled.
     """
@@ -58,7 +58,7 @@ class Fit:
     best: Tensor | None = None
     early: Tensor | None = None
     ordered_on: int = 0
-    cut_on: float = 0
+    cut_on: Tensor | None = None
     moments: Tensor | None = None
     watched: Tensor | None = None
 

@@ -68,7 +68,7 @@ def test_the_linkage_is_its_definition(count):
     points, weights = np.random.default_rng(count).normal(size=(14, 2)) ** 3, np.linspace(1, 3, 14)
     apart = np.linalg.norm(points[:, None] - points, axis=2) + np.diag(np.full(14, np.inf))
     found = _partitions.linked(apart, weights, count, least=0.5)
-    expected = reference.clusters(points, weights, count)
+    expected = reference.clusters(points, count)
     assert {tuple(np.flatnonzero(found == each)) for each in found} == {tuple(sorted(x)) for x in expected}
 
 
@@ -127,12 +127,24 @@ def test_profiles_are_the_weighted_means_of_each_clusters_rows(library):
         assert_allclose(profile, [own.sum(), *np.ma.average(np.ma.masked_invalid(GAPPY), 0, own)])
 
 
-def test_a_stream_is_cut_again_only_once_it_has_grown():
+@pytest.mark.parametrize("news", [X[:60], X[[0] * 12]], ids=["many rows", "a few rows in one place"])
+def test_a_stream_is_cut_again_only_once_it_has_changed(news):
     som = SelfOrganizingMap((4, 4), n_clusters=3, random_state=0).fit(X)
     own = som.node_clusters_ = np.arange(16) % 3
-    assert_array_equal(som.partial_fit(X[:1]).node_clusters_, own)
-    assert metrics.adjusted_rand_score(GROUPS, som.partial_fit(X[:1]).predict(X)) == 1
-    assert_allclose(som.cluster_profiles()[:, 0].sum(), 152)
+    assert_array_equal(som.partial_fit(X[:4]).node_clusters_, own)
+    assert metrics.adjusted_rand_score(GROUPS, som.partial_fit(news).predict(X)) == 1
+    assert_allclose(som.cluster_profiles()[:, 0].sum(), 154 + len(news))
+
+
+@pytest.mark.parametrize("far", [1e3, 1e6])
+@pytest.mark.filterwarnings("ignore:The column 0 has")
+def test_a_far_value_takes_few_rows_with_gaps_along(far):
+    table, groups = blobs(900, gaps=0.1)
+    table[0] = far, 0, 0, 0
+    som = SelfOrganizingMap(n_clusters=3, random_state=0).fit(table)
+    assert metrics.adjusted_rand_score(groups, som.labels_) > 0.9
+    assert (abs(som.nodes_[:, 0]) > 20).sum() == 1
+    assert (abs(som.impute(table)[:, 0]) > 20).sum() <= 4
 
 
 @pytest.mark.slow
