@@ -115,6 +115,13 @@ def test_subnormals_survive_loading_and_running():
     assert 5e-324 * len(sys.argv[:1]) > 0
 
 
+@pytest.mark.parametrize("norm", [None, "squash"])
+def test_what_is_kept_is_written_whole(norm, instruction_set, monkeypatch):
+    monkeypatch.setattr(library, "empty", lambda shape: torch.full((1,), torch.nan).repeat(shape))
+    found = cpp.iterate(*draws.factors(3, 5, 4, 2, 6), None, None, None, None, norm, SoftRule(3, "squash"))
+    assert all(each.numel() > 0 and each.isfinite().all() for each in found)
+
+
 def test_held_votes_that_have_moved_off_their_alignment_are_formed_again():
     arguments = usual()
     *found, trail, held = cpp.iterate(*arguments)

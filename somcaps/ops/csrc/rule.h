@@ -87,6 +87,9 @@ class Rule {
   }
 
   void go_forward() {
+    const Index used = (call.dim + (steps(0, 0).shares ? call.steps : 0)) * grid.vectors * kLanes;
+    const Index room = (call.dim + call.steps) * ceil_div(call.children, 16) * 16;
+    if (call.workspace) clear_rows(call.held, {used, room}, rows);  // an output holds no stale memory
     if (call.c && call.workspace)
       for (Index done = 0; done < plane; done += call.own_parents ? plane : plane / call.batch)
         std::memcpy(call.trail + done, call.c, 4 * (call.own_parents ? plane : plane / call.batch));
