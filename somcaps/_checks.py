@@ -93,10 +93,8 @@ def check_vectors(name: str, value: Any) -> Tensor:
 def check_mask(mask: Any, shape: Sequence[int]) -> Tensor:
     """Return ``mask`` if it is a boolean tensor of this shape."""
     if check_shape("mask", mask, shape).dtype != torch.bool:
-        other = ", or weights= if these are activations" if mask.is_floating_point() else ""
-        raise TypeError(
-            f"mask must be a bool tensor (True = present), got {mask.dtype}; pass mask.bool(){other}"
-        )
+        hint = "pass mask.bool()" + ", or give a router activations as weights=" * mask.is_floating_point()
+        raise TypeError(f"mask must be a bool tensor (True = present), got {mask.dtype}; {hint}")
     return mask
 
 

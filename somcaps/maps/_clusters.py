@@ -12,6 +12,8 @@ from torch import Tensor
 
 from somcaps.functional.lattice import spread
 from somcaps.maps._partitions import k_means, linked, mixture, spectral, squares
+from somcaps.maps._points import Points
+from somcaps.maps._search import Search
 from somcaps.maps._training import Fit
 from somcaps.maps.adapter import Map
 from somcaps.ops.norms import rescale
@@ -148,12 +150,12 @@ def updated(fit: Fit, count: int | None, before: Fit | None) -> Fit:
     """Return the fit with ``count`` clusters, which carry on from those of the same map ``before``."""
     if count is None:
         return replace(fit, map=replace(fit.map, clusters=None))
-    hits, old = fit.counts.sum(1), None
-    if before is not None and (before.ordered_on, before.map.shape) == (fit.ordered_on, fit.map.shape):
-        old, cut_on = before.map.clusters, before.counts.sum(1) if before.cut_on is None else before.cut_on
-        news = (hits - _GROWTH * cut_on).clamp_min(0).sum() / hits.sum()
-        if old is not None and old.max() + 1 == count and news < _NEWS:
-            return replace(fit, map=replace(fit.map, clusters=old), cut_on=cut_on)
+    hits, old = fit.counts.sum(1), None if before is None else before.map.clusters
+    if before is not None and old is not None:
+        if fit.cut_on is None:  # the nodes may have changed places
+            old = old.cpu()[Search(before.map, Points(fit.means().nodes)).nodes_won()]
+        elif old.max() + 1 == count and (hits - _GROWTH * fit.cut_on).relu().sum() < _NEWS * hits.sum():
+            return replace(fit, map=replace(fit.map, clusters=old))
     clusters = Cutter(fit).cut(count)
     if (found := int(clusters.max()) + 1) < count and fit.early is None:
         warnings.warn(f"Only {found} nodes win rows, so there are {found} clusters.", stacklevel=4)

@@ -44,7 +44,8 @@ class Fit:
         best: The node of each row of the last batch, if they were wanted.
         early: All ranks' rows of a young stream, each followed by its weight and its class.
         ordered_on: How many of those the map was last put in order on.
-        cut_on: The weight of each node's rows when the clusters were last cut.
+        first_hits: The weight of each node's rows just after that, in a stream.
+        cut_on: The weight of each node's rows when the clusters were last cut, if they were since.
         moments: See `somcaps.maps._scales.moments`, if a stream needs them.
         watched: Each column's deviation when the map was put in order, or NaN if its scale is settled.
     """
@@ -58,6 +59,7 @@ class Fit:
     best: Tensor | None = None
     early: Tensor | None = None
     ordered_on: int = 0
+    first_hits: Tensor | None = None
     cut_on: Tensor | None = None
     moments: Tensor | None = None
     watched: Tensor | None = None
@@ -120,6 +122,7 @@ class Trainer:
             for _ in range(self.epochs):
                 som, masses = _learning.step(som, data, radius, ranks, progress=bar.update)
             fit = self._counted(som, radius, masses, batch, bar.update)
+        fit = replace(fit, first_hits=fit.counts.sum(1)) if streaming else fit
         return self._linked(replace(fit, moments=moments, watched=watched), sample, fit.counts.sum())
 
     def _scaled(
@@ -159,7 +162,7 @@ class Trainer:
         """Learn from one more batch.
 
         A few rows cannot put a map in order. So a young stream's rows are kept, and the map is fitted to them
-        afresh whenever they have doubled. A stream that outgrows its map is young again.
+        afresh whenever they have doubled. A stream that outgrows its map, or piles up on it, is young again.
         """
         data, count = batch.data, self._total(batch.data.count)
         enough = _ENOUGH_TO_CHOOSE if self.lattice is None else _ENOUGH * math.prod(self.lattice)
@@ -168,18 +171,20 @@ class Trainer:
             return replace(fit, early=self._packed(batch), ordered_on=count) if count < enough else fit
         data.dtype, data.columns = torch.promote_types(fit.map.nodes.dtype, data.dtype), list(fit.map.columns)
         old, (fit, outgrown) = fit, self._measured(fit, data)
+        huge = count >= max(enough, _MOST_COPIED // data.dim)
+        fit = fit if outgrown else self._more(fit, batch)
+        outgrown = outgrown or (not huge and _piled_up(fit))
         if fit.early is None and not outgrown:
-            return self._more(fit, batch)
+            return fit
 
         again = replace(self, shortest_side=max(self.shortest_side, fit.map.shape[1]))
         early = _stand_ins(old) if fit.early is None else fit.early
-        if count >= max(enough, _MOST_COPIED // data.dim):
+        if huge:
             new, rest = again.fit(batch, streaming=True), self._unpacked(early, batch)
-            fit = self._more(self._measured(new, rest.data)[0], rest)
-            return replace(fit, best=new.best, ordered_on=count)
+            return replace(self._more(self._measured(new, rest.data)[0], rest), best=new.best)
         early = torch.cat([early, self._packed(batch)])
         if len(early) < min(2 * fit.ordered_on, enough) and not outgrown:
-            return replace(self._more(fit, batch), early=early)
+            return replace(fit, early=early)
         new = again.fit(self._unpacked(early, batch), streaming=True)
         best = Search(new.map, data).nodes_won().int() if self.compute_labels else None
         return replace(new, best=best, early=early if len(early) < enough else None, ordered_on=len(early))
@@ -272,6 +277,12 @@ class Trainer:
         return Fit(
             som, radius, self.ranks.add(counts).cpu(), masses.cpu(), self.ranks.add(sums).cpu(), best=found
         )
+
+
+def _piled_up(fit: Fit) -> bool:
+    """Return whether 2% of a stream's rows came where its map had no room for them, as sorted rows do."""
+    hits, first = fit.counts.sum(1), fit.counts.sum(1) if fit.first_hits is None else fit.first_hits
+    return bool((hits / hits.sum() - 2 * first / first.sum() - 0.3 / len(hits)).clamp_min(0).sum() > 0.02)
 
 
 def _stand_ins(fit: Fit) -> Tensor:

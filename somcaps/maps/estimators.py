@@ -67,8 +67,8 @@ class SelfOrganizingMap(ClusterMixin, MapEstimator):
         """Go on learning from any number of rows. Each counts as much as each that came before.
 
         A map that starts here keeps its first rows, and is put in order again as they grow, until it has ten
-        for each node, or 6,400 if it chooses its lattice. From then on its order and its clusters' numbers
-        stay, unless the rows spread twice as widely as before, or a constant or empty column starts to vary.
+        for each node, or 6,400 if it chooses its lattice. It starts over, from its nodes and the next rows,
+        if those are unlike the earlier ones, as in a sorted table. Its clusters keep their numbers.
         """
         before = self._recall() if hasattr(self, "nodes_") else None
         trainer, data = self._prepare(X, sample_weight, fitted=before is not None)

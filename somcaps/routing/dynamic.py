@@ -51,10 +51,7 @@ class DynamicRouting(Router):
     _started = False
     logits: Tensor
 
-    _options: ClassVar = {
-        "iterations": Option(check_int),
-        "detach": Option(check_flag),
-    }
+    _options: ClassVar = {"iterations": Option(check_int), "detach": Option(check_flag)}
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ class InvertedDotRouting(Router):
 
     Args:
         num_parents: The number of parents, J.
-        dim: Their size, D.
+        dim: Their size, D. As in `nn.LayerNorm`, a size of 1 or 2 leaves nothing to learn from.
         iterations: How often p is computed.
         total_weight: Count every set as this many votes; see `Router`.
 
@@ -62,7 +62,7 @@ class InvertedDotRouting(Router):
         return p
 
     def route(self, votes: Votes) -> Routed:
-        p = self._parents(votes, self.iterations)
+        p = self._parents(votes, self.iterations) * (votes.count() > 0).unsqueeze(-1)  # no votes, no bias
         return Routed(p[..., 0].clone(), p)
 
     def assign(self, votes: Votes) -> Tensor:

@@ -26,7 +26,8 @@ def _checked_weights(weights: Tensor, votes: Votes) -> Tensor:
     if not free_to_read(weights):
         return torch.where(negative, torch.nan, weights)
     if negative.any():
-        raise ValueError(f"weights must be at least 0, got {float(weights.detach()[negative].min()):g}")
+        hint = "a router of poses takes the scores of the layer before it, unless it is given weights"
+        raise ValueError(f"weights must be at least 0, got {weights.detach()[negative].min():g}; {hint}")
     return weights
 
 

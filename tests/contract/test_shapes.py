@@ -90,6 +90,8 @@ def test_what_a_masked_child_holds_does_not_matter(case, device):
 @each(lambda case: case.votes)
 def test_a_fully_masked_sample_scores_zero_and_moves_nothing(case, device):
     layer, (x,) = case.build(device), case.inputs(device)
+    for parameter in layer.routing.parameters():  # as after training
+        parameter.data += 0.1
     assert not layer(x, ragged_mask(x)).scores[0].any()
     before = copy.deepcopy(layer.state_dict())
     found = step(layer, (x,), mask=torch.zeros_like(ragged_mask(x)))

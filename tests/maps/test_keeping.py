@@ -59,6 +59,22 @@ def test_a_stream_that_starts_from_nothing_is_as_good_as_a_fit(sizes, monkeypatc
     assert som._state["early"] is None
 
 
+@pytest.mark.filterwarnings("ignore:The column 1 has")
+@pytest.mark.parametrize("lattice", [None, (6, 6)], ids=["young", "past its early rows"])
+def test_a_sorted_stream_ends_as_a_fit_does_and_keeps_its_numbers(lattice):
+    groups = np.arange(720) // 80
+    table = np.c_[groups // 3, groups % 3] + np.random.default_rng(0).normal(0, 0.07, (720, 2))
+    som = SelfOrganizingMap(lattice, n_clusters=9, random_state=0)
+    for part in np.split(table, 18):
+        som.partial_fit(part)
+    found = som.predict(table)
+    assert len(set(zip(found, groups, strict=True))) == len(set(found)) == 9
+    assert abs(som.cluster_profiles()[:, 0] - 80).max() < 8
+    nodes = som.nodes_
+    assert_array_equal(som.partial_fit(table[np.tile(np.arange(80), 4)]).predict(table), found)
+    assert abs(som.nodes_[: len(nodes)] - nodes).max() > 0.5  # it was laid out again
+
+
 def test_clusters_keep_their_numbers_when_another_becomes_the_largest():
     som = SelfOrganizingMap((3, 3), n_clusters=3).fit(X)
     before = som.labels_
