@@ -3,10 +3,11 @@
     python -m benchmarks.drop_in MNIST_FOLDER FASHION_FOLDER [--only short survival long]
 
 Runs are kept in benchmarks/results/drop-in.jsonl, so the command can be stopped and started again. It ends
-by printing the tables of docs/evidence.md and benchmarks/drop_in.md.
+by writing the tables of docs/evidence.md and benchmarks/drop_in.md.
 """
 
 import argparse
+import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -17,11 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks._measure import RESULTS
+from benchmarks._measure import RESULTS, ROOT, replace_block, table
 from benchmarks._runs import Run, kept, once
 from somcaps import CapsuleLayer, DynamicRouting, PrimaryCaps, ReducedVotes, SharedVotes, SOMRouting, datasets
 
 PATH = RESULTS / "drop-in.jsonl"
+DATA = ("mnist", "fashion-mnist")
 BATCH, TRAINING, SHORT, EPOCHS = 32, 55_000, 600, 3
 RATES, SEEDS = (0.0003, 0.005), 10
 #: For each number of children: the types, and the kernel, stride and padding on a map of 12 x 12.
@@ -110,18 +112,29 @@ def report() -> None:
     def column(start: str, key: str) -> list[float]:
         return [run[key] for name, run in runs.items() if name.startswith(start)]
 
-    print("| training | head | MNIST | decoder | Fashion-MNIST | decoder |")
-    for part, head in [*product(["short"], HEADS), *product(["long"], PAIR)]:
-        cells = []
-        for name, (key, digits) in product(("mnist", "fashion-mnist"), (("accuracy", 1), ("error", 3))):
-            values = column(f"{part}/{name}/{head}/", key)
-            cells.append(f"{statistics.median(values):.{digits}f}" if values else "")
-        print(f"| {part} | {head} | {' | '.join(cells)} |")
-    print(f"\n| children | rate | {' | '.join(PAIR)} |")
+    def figures(start: str) -> list[str]:
+        accuracy, error = (
+            statistics.median(column(start, key) or [math.nan]) for key in ("accuracy", "error")
+        )
+        return [f"{accuracy:.1f}", f"{error:.3f}"]
+
+    rows = []
+    for (part, length), head in product(
+        {"short": f"{SHORT} steps", "long": f"{EPOCHS} epochs"}.items(), PAIR
+    ):
+        cells = [cell for name in DATA for cell in figures(f"{part}/{name}/{head}/")]
+        seeds = min(len(column(f"{part}/{name}/{each}/", "error")) for name, each in product(DATA, PAIR))
+        rows.append([f"`{head}`, {length}", str(seeds), *cells])
+    header = ["router", "seeds", "MNIST", "its decoder", "Fashion-MNIST", "its decoder"]
+    replace_block(ROOT / "docs" / "evidence.md", "drop-in", table(header, rows))
+    page = ROOT / "benchmarks" / "drop_in.md"
+    rows = [[head, *figures(f"short/mnist/{head}/")] for head in HEADS if head not in PAIR]
+    replace_block(page, "uses", table(["head", "accuracy", "decoder's error"], rows))
+    rows = []
     for children, rate in product(GRIDS, RATES):
-        columns = [column(f"survival/{children}/{rate}/{head}/", "accuracy") for head in PAIR]
-        cells = [f"{statistics.median(each):.1f} ({min(each):.1f})" if each else "" for each in columns]
-        print(f"| {children} | {rate} | {' | '.join(cells)} |")
+        columns = [column(f"survival/{children}/{rate}/{head}/", "accuracy") or [math.nan] for head in PAIR]
+        rows.append([f"{children}, {rate}", *[f"{statistics.median(x):.1f} ({min(x):.1f})" for x in columns]])
+    replace_block(page, "survival", table(["children, rate", *PAIR], rows))
 
 
 def main() -> None:
@@ -130,7 +143,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", default=["short", "survival", "long"])
     args = parser.parse_args()
     data = {}
-    for name, folder in zip(("mnist", "fashion-mnist"), args.folders, strict=True):
+    for name, folder in zip(DATA, args.folders, strict=True):
         split = datasets.load(name, folder).train
         data[name] = split.images / 255, split.labels
     if "short" in args.only:

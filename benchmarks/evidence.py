@@ -87,7 +87,7 @@ def errors(recipe: Recipe, task: Task, head: heads.Head) -> dict[str, Any]:
 
 def time_steps(task: Task) -> dict[str, Any]:
     """Time a whole training step of every head on MultiMNIST, in one interleaved run."""
-    recipe = replace(RECIPES["multimnist"], epochs=1)
+    recipe = replace(RECIPES["multimnist"], epochs=1, precision="float32")  # some CPUs emulate bfloat16
 
     def stepper(head: heads.Head) -> Step:
         model = build(recipe, task, head)

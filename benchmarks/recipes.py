@@ -7,7 +7,6 @@ Finished seeds are kept in benchmarks/results/recipes/, and an interrupted one i
 
 import argparse
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -21,11 +20,6 @@ THESIS = {"mnist": "0.52", "fashion-mnist": "9.45", "multimnist": "27.06", "cifa
 RAW = RESULTS / "recipes"
 
 
-def cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def run(recipe: str, dataset: str, seed: int, data: str | None) -> None:
     """Train one seed, unless its result is there."""
     name = f"{recipe}-{dataset}-{seed}"
@@ -35,15 +29,13 @@ def run(recipe: str, dataset: str, seed: int, data: str | None) -> None:
     resumed = (out / "checkpoint.pt").exists()
     command = ["train", "--recipe", recipe, "--dataset", dataset, "--seed", str(seed), "--out", str(out)]
     command += [*(["--data", data] if data else []), *(["--resume"] if resumed else [])]
-    before = cpu_seconds()
     subprocess.run([sys.executable, "-m", "somcaps", *command], check=True)
     metrics = json.loads((out / "metrics.json").read_text(encoding="utf-8"))
     if not metrics["data_is_canonical"]:
         sys.exit(f"{metrics['data_source']} is not the full {dataset}; pass --data")
     del metrics["data_source"]
     metrics["machine"] = machine(torch.device(metrics["device"]))["device"]
-    # Processor time is the same on a busy machine, where `train_seconds` is not.
-    save(RAW / f"{name}.json", metrics | {"cpu_seconds": None if resumed else round(cpu_seconds() - before)})
+    save(RAW / f"{name}.json", metrics)
 
 
 def report() -> None:
@@ -61,7 +53,6 @@ def report() -> None:
             by_image = [
                 100 * (1 - each["test_image_accuracy"]) for each in runs if "test_image_accuracy" in each
             ]
-            minutes = max(each["cpu_seconds"] or 0 for each in runs) / 60
             settings = runs[0]["recipe"]
             rows.append(
                 [
@@ -69,24 +60,13 @@ def report() -> None:
                     settings["routing"],
                     f"{runs[0]['parameters']:,}",
                     str(settings["epochs"]),
-                    f"{minutes:.1f}" if minutes else "",
                     ", ".join(f"{error:.2f}" for error in errors),
                     f"**{statistics.mean(errors):.2f}**",
                     f"{statistics.mean(by_image):.2f}" if by_image else "",
                     thesis,
                 ]
             )
-    header = [
-        "flags",
-        "head",
-        "parameters",
-        "epochs",
-        "core-minutes",
-        "error %, by seed",
-        "mean",
-        "by image",
-        "thesis",
-    ]
+    header = ["flags", "head", "parameters", "epochs", "error %, by seed", "mean", "by image", "thesis"]
     replace_block(ROOT / "docs" / "training.md", "recipes", table(header, rows))
 
 

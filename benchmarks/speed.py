@@ -21,6 +21,7 @@ from benchmarks._measure import RESULTS, Step, interleaved_ms, machine, peak_mb,
 from somcaps import (
     CapsuleLayer,
     DynamicRouting,
+    InvertedDotRouting,
     KMeansRouting,
     PerSampleSOMRouting,
     ReducedVotes,
@@ -84,8 +85,8 @@ def layer(
     return CapsuleLayer(votes, router(size.parents, size.dim, **options), fused=fused, backend=backend)
 
 
-def compiled(size: Size, **options: Any) -> nn.Module:
-    module = layer(size, **options)
+def compiled(size: Size, build: Callable[[Size], nn.Module]) -> nn.Module:
+    module = build(size)
     module.compile(fullgraph=True, dynamic=False)
     return module
 
@@ -138,8 +139,9 @@ def steps(build: Build, size: Size, device: torch.device) -> tuple[Step, Step]:
         if not module.training:
             module.train()
         output = module(children)
-        scores = output[0] if isinstance(output, tuple) else output
-        torch.autograd.grad(scores.square().sum(), [children, *module.parameters()])
+        if isinstance(output, tuple):  # a map passes no gradient
+            output = output.capsules if output.capsules.requires_grad else output.scores
+        torch.autograd.grad(output.square().sum(), [children, *module.parameters()])
 
     def evaluate() -> None:
         if module.training:
@@ -162,7 +164,6 @@ SWEEP = [
     Size(99, 577, 13, 9, 17),
     Size(37, 1001, 7, 13, 11),
     Size(128, 576, 16, 10, 16),
-    Size(48, 200, 16, 43, 32),
     Size(32, 288, 8, 100, 16),
     Size(50, 100, 5, 333, 7),
     Size(64, 32, 8, 1000, 8),
@@ -190,18 +191,21 @@ def sections() -> dict[str, tuple[int, list[Contestants]]]:
     core: dict[str, Build] = {
         "nn.Linear": linear,
         "SOM": layer,
+        "SOM, the thesis's": partial(layer, router=SOMRouting.thesis),
         "per-sample SOM": per_sample,
+        "DynamicRouting": partial(layer, router=DynamicRouting),
         "baseline": Baseline,
+        "baseline, compiled": partial(compiled, build=Baseline),
     }
     main = core | {
         "SOM, stored votes": partial(layer, fused=False),
         "per-sample SOM, stored votes": partial(per_sample, fused=False),
-        "DynamicRouting": partial(layer, router=DynamicRouting),
         "DynamicRouting, detach": partial(layer, router=DynamicRouting, detach=True),
         "KMeansRouting": partial(layer, router=KMeansRouting),
         "SelfAttentionRouting": partial(layer, router=SelfAttentionRouting),
+        "InvertedDotRouting": partial(layer, router=InvertedDotRouting),
+        "InvertedDotRouting, stored votes": partial(layer, router=InvertedDotRouting, fused=False),
     }
-    few = core | {"DynamicRouting": main["DynamicRouting"]}
     backends: dict[str, Build] = {"baseline": Baseline}
     if library.current is not None:
         backends |= {
@@ -216,11 +220,12 @@ def sections() -> dict[str, tuple[int, list[Contestants]]]:
         for note, options in (("", {}), (", stored votes", {"fused": False}))
     }
     options: list[dict[str, Any]] = [
+        {"capsules": "map"},
         {"iterations": 3},
         {"thetas": (1.0, 0.2)},
         {"winners": "softmax"},
-        {"winners": "tanh", "parent_norm": "unit"},
-        {"radical": True, "parent_norm": "unit"},
+        {"winners": "tanh"},
+        {"radical": True},
         {"use_similarity": True},
         {"use_win_ratio": True},
         {"m": 1},
@@ -234,9 +239,9 @@ def sections() -> dict[str, tuple[int, list[Contestants]]]:
     }
     inductor: dict[str, Build] = {
         "SOM": layer,
-        "SOM, compiled": compiled,
+        "SOM, compiled": partial(compiled, build=layer),
         "per-sample SOM": per_sample,
-        "per-sample SOM, compiled": partial(compiled, router=PerSampleSOMRouting),
+        "per-sample SOM, compiled": partial(compiled, build=per_sample),
     }
     grown = {
         "base": Size(),
@@ -252,12 +257,13 @@ def sections() -> dict[str, tuple[int, list[Contestants]]]:
     large: dict[str, Build] = {"SOM": layer, "per-sample SOM": per_sample}
     return {
         "main": (5, [at(Size(), main | peer())]),
-        "small": (101, [at(Size(64, 64, 8, 10, 8), few)]),
-        "single": (51, [at(Size(batch=1), few)]),
+        "small": (101, [at(Size(48, 80, 8, 12, 8), core)]),
+        "broad": (7, [at(Size(48, 200, 16, 43, 32), core)]),
+        "single": (51, [at(Size(batch=1), core)]),
         "sweep": (3, across(SWEEP, {name: core[name] for name in ("baseline", "per-sample SOM")})),
         "backends": (3, [at(Size(), backends)]),
         "wide": (3, across(WIDE, wide)),
-        "options": (3, [at(Size(), {"defaults": layer} | named)]),
+        "options": (5, [at(Size(), {"defaults": layer} | named)]),
         "compiled": (5, [at(Size(), inductor)]),
         "large": (1, [at(Size(512, 4608, 8, 10, 32), large)]),
         "scaling": (3, [scaling]),
@@ -287,6 +293,7 @@ def main() -> None:
     results = json.loads(args.out.read_text(encoding="utf-8")) if args.out.exists() else {}
     for section in args.only:
         rounds, runs = available[section]
+        torch.compiler.reset()
         rows = {name: row for run in runs for name, row in measure(rounds, run).items()}
         library.current = kernels
         results[section] = {"machine": machine(CPU), "rounds": rounds, "rows": rows}

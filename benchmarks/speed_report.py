@@ -39,7 +39,9 @@ def multiples(row: dict[str, Any], base: dict[str, Any]) -> list[str]:
 def rules_table(rows: Rows) -> str:
     """Return what each rule gains by not storing its votes."""
     pairs = {name: (name, f"{name}, stored votes") for name in ("SOM", "per-sample SOM")}
+    pairs["inverted dot-product"] = "InvertedDotRouting", "InvertedDotRouting, stored votes"
     pairs["dynamic"] = "DynamicRouting, detach", BASELINE
+    pairs["dynamic, against the compiled baseline"] = "DynamicRouting, detach", f"{BASELINE}, compiled"
     body = [
         [rule, *(f"{rows[stored][key] / rows[ours][key]:.1f}" for key in ("train_ms", "eval_ms", "peak_mb"))]
         for rule, (ours, stored) in pairs.items()
@@ -99,7 +101,7 @@ def chart(rows: Rows) -> None:
     names = sorted(rows, key=lambda name: -rows[name]["train_ms"])
     colours = ["tab:blue" if "SOM" in name or "Routing" in name else "darkgrey" for name in names]
     titles = {"train_ms": "forward + backward, ms", "eval_ms": "eval, ms", "peak_mb": "peak memory, MB"}
-    figure, axes = plt.subplots(1, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 3, figsize=(10, 4.2), sharey=True, layout="constrained")
     for column, (axis, (key, title)) in enumerate(zip(axes, titles.items(), strict=True)):
         bars = axis.barh(names, [rows[name][key] for name in names], color=colours)
         axis.bar_label(bars, [figures(rows[name])[column] for name in names], padding=2, fontsize=8)
@@ -122,8 +124,8 @@ def main() -> None:
             "options": options_table,
             "compiled": compiled_table,
         }
-        folder = "docs" if name in ("main", "small", "single", "large") else "benchmarks"
-        replace_block(ROOT / folder / "speed.md", name, special.get(name, section_table)(rows))
+        page = ROOT / ("docs" if name == "main" else "benchmarks") / "speed.md"
+        replace_block(page, name, special.get(name, section_table)(rows))
     replace_block(ROOT / "docs" / "speed.md", "rules", rules_table(results["main"]["rows"]))
     chart(results["main"]["rows"])
 

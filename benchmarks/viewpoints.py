@@ -8,7 +8,6 @@ and not run again. The tables go into benchmarks/viewpoints.md and docs/evidence
 """
 
 import argparse
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -124,24 +123,20 @@ def train(name: str, known: Views, scored: Views, rate: float, seed: int, *, sto
     build, every, _ = NETS[name]
     net, scored = build(), scored._replace(images=shrink(scored.images))
     curve: list[Errors] = []
-    scoring = 0.0
 
     def loss(step: int) -> Tensor:
-        nonlocal scoring
         if stops and step and step % every == 0:
-            began = time.process_time()
             curve.append({"step": step} | errors(net, scored))
-            scoring += time.process_time() - began
         picked = torch.randint(len(known.labels), (BATCH,))
         routed = net(shrink(reframe(known.images[picked], zoom=0.15, light=0.2)))
         if build is matrix_capsules:
             return somcaps.SpreadLoss(margin=0.2 + 0.7 * step / STEPS)(routed, known.labels[picked])
         return F.cross_entropy(routed.scores, known.labels[picked])
 
-    seconds = fit(net, loss, STEPS, rate) - scoring
+    fit(net, loss, STEPS, rate)
     curve.append({"step": STEPS} | errors(net, scored))
     size = sum(parameter.numel() for parameter in net.parameters())
-    return {"parameters": size, "rate": rate, "seconds": round(seconds, 1), "curve": curve}
+    return {"parameters": size, "rate": rate, "curve": curve}
 
 
 def end(run: Run, kind: str = "familiar") -> float:
@@ -160,8 +155,7 @@ def tables(tuning: dict[str, list[Run]], runs: dict[str, list[Run]]) -> dict[str
     whole, stopped = [], []
     for name, each in runs.items():
         ends = [spread([end(run, kind) for run in each]) for kind in kinds]
-        seconds = sum(run["seconds"] for run in tuning[name]) / len(RATES)
-        whole.append([name, *ends, str(len(each)), f"{each[0]['parameters']:,}", f"{seconds:.0f}"])
+        whole.append([name, *ends, str(len(each)), f"{each[0]['parameters']:,}"])
         if name != "CNN":
             pairs = [matched(ours, cnn) for ours, cnn in zip(each, runs["CNN"], strict=False)]
             means = [
@@ -172,7 +166,7 @@ def tables(tuning: dict[str, list[Run]], runs: dict[str, list[Run]]) -> dict[str
             stopped.append([name, *means, spread(gaps), f"{sum(gap < 0 for gap in gaps)} of {len(gaps)}"])
     both = [f"{kinds[kind]}, capsules / CNN" for kind in ("familiar", "new")]
     return {
-        "viewpoints": table(["net", *kinds.values(), "runs", "parameters", "CPU seconds"], whole),
+        "viewpoints": table(["net", *kinds.values(), "runs", "parameters"], whole),
         "viewpoints-matched": table(["net", *both, "difference on new views", "runs won"], stopped),
         "viewpoints-tuning": table(
             ["validation error at a rate of", *map(str, RATES)],

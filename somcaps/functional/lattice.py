@@ -1,7 +1,7 @@
 """Where a map's nodes lie on their lattice, and the Gaussian neighbourhood between them."""
 
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -56,25 +56,28 @@ def neighbours(lattice: tuple[int, int], topology: str, wrap: bool) -> Tensor:
 
 
 def _gaussian(gaps: Tensor, radius: Tensor) -> Tensor:
-    exponent = (gaps / radius).square() / 2
-    return torch.where(exponent < _FAINTEST, (-exponent).exp(), 0.0)
+    return torch.threshold((gaps / radius).square() * -0.5, -_FAINTEST, -torch.inf).exp()
 
 
-def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: float, wrap: bool = False) -> Tensor:
+def spread(x: Tensor, lattice: tuple[int, int], topology: str, radius: Any, wrap: bool = False) -> Tensor:
     """Return ``H @ x`` for ``x`` ``(..., J, size)``, where ``H[j, k] = exp(-distance(j, k)² / 2 radius²)``.
 
     H is a Gaussian along the rows times one along the columns, so the ``(J, J)`` matrix is never formed.
     With ``wrap``, a distance is the shorter way round.
     """
-    (rows, columns), dtype, device = lattice, x.dtype, x.device
+    (rows, columns), places = lattice, torch.arange(max(lattice), dtype=x.dtype, device=x.device)
     # A sum, which a compiler follows through a schedule. At radius 0 only the node itself is left.
-    width = (torch.zeros((), dtype=dtype, device=device) + radius).clamp_min(1e-3)
-    down, across = (torch.arange(size, dtype=dtype, device=device) for size in lattice)
-    gaps, odd = across[:, None] - across, (down % 2)[:, None, None]
-    if topology == "hexagonal":  # each row reaches the places of the even rows, and then those of the odd
-        gaps = torch.cat([gaps, gaps + 0.5]) - odd / 2
-    heights = _shorter_way(down[:, None] - down, rows, wrap) * _ROW_GAP[topology]
-    along, between = _gaussian(_shorter_way(gaps, columns, wrap), width), _gaussian(heights, width)
+    width = (radius if isinstance(radius, Tensor) else x.new_zeros(()) + radius).clamp_min(1e-3)
+    gaps = places[:, None] - places
+    if topology == "rectangular" and not wrap:  # one Gaussian serves both ways
+        near = _gaussian(gaps, width)
+        along, between = near[:columns, :columns], near[:rows, :rows]
+    else:
+        between = _gaussian(_shorter_way(gaps[:rows, :rows], rows, wrap) * _ROW_GAP[topology], width)
+        gaps, odd = gaps[:columns, :columns], places[:rows, None, None] % 2
+        if topology == "hexagonal":  # each row reaches the places of the even rows, and then those of the odd
+            gaps = torch.cat([gaps, gaps + 0.5]) - odd / 2
+        along = _gaussian(_shorter_way(gaps, columns, wrap), width)
     wide = exact_matmul(along, x.unflatten(-2, lattice))
     whole = exact_matmul(between, wide.flatten(-2)).unflatten(-1, wide.shape[-2:])
     if topology == "hexagonal":

@@ -86,7 +86,8 @@ def sparse_inference(
     max_steps, tol = check_int("max_steps", max_steps), check_number("tol", tol, 0)
     with evaluating(*modules), torch.inference_mode(False), torch.no_grad():
         stack = Stack(modules, x, mask)
-        if len(stack.outputs) == 1 and _capsule_layers(modules) > 1:
+        inner = sum(isinstance(part, PrimaryCaps | Router) for each in modules for part in each.modules())
+        if len(stack.outputs) == 1 and inner > 1:
             warnings.warn(
                 "layers is read as one layer, so the capsules inside it cannot move. To free them, pass its "
                 "parts as a flat list, such as [model.backbone, model.primary, model.head].",
@@ -114,10 +115,6 @@ def sparse_inference(
         lengths = _shrink(top_lengths(top), wanted, penalty)
         activities = (*hidden, top_capsules(top, lengths))
         return SparseResult(activities, lengths, torch.cat([first[None], trace]), converged)
-
-
-def _capsule_layers(modules: Sequence[nn.Module]) -> int:
-    return sum(isinstance(part, PrimaryCaps | Router) for module in modules for part in module.modules())
 
 
 def _top_energy(lengths: Tensor, predicted: Tensor, wanted: Tensor | None, penalty: float) -> Tensor:

@@ -13,7 +13,7 @@ from somcaps._saving import allow_saving
 from somcaps._state import MovingMap
 from somcaps.functional.lattice import TOPOLOGIES, Topology, check_wrap, spread
 from somcaps.layers._quantizing import Quantizing
-from somcaps.ops.codebook import pull, revive, spread_flat, tally
+from somcaps.ops.codebook import pull, revive, tally
 from somcaps.ops.modes import free_to_read
 from somcaps.ops.nearest import nearest
 from somcaps.ops.norms import normalize
@@ -266,10 +266,7 @@ class SOMQuantizer(Quantizing, MovingMap):
         self._updates.add_(1)
 
     def _spread(self, x: Tensor) -> Tensor:
-        radius: Any = self.current_radius()
-        if self.wrap or self.topology != "rectangular":
-            return spread(x, self.lattice, self.topology, radius, self.wrap)
-        return spread_flat(x, self.lattice, radius)
+        return spread(x, self.lattice, self.topology, self.current_radius(), self.wrap)
 
     def _follow(self, offsets: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         """Return the next ``rate`` and ``drift``, given the batch's pull and its share of a whole step.

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.cluster.hierarchy import linkage
 from scipy.linalg import eigh
 from scipy.special import softmax
 
@@ -71,13 +70,25 @@ def linked(apart: np.ndarray, weights: np.ndarray, count: int, least: float) -> 
     Near pairs outweigh far ones, so a long dense group holds together, and a thin bridge does not join two.
     Lighter groups then go with their nearest point in one of those. If there are never so many, all is one.
     """
-    size = len(apart)
-    joins = linkage(-(apart[np.triu_indices(size, 1)].clip(1e-30) ** -3), "average")[:, :2].astype(int)
-    roots, sizes = np.arange(size), np.r_[weights, np.zeros(size)]
-    found, large = 0 * roots, weights > 0
-    for joined, (one, other) in enumerate(joins, size):
-        if np.count_nonzero(sizes >= least) == count:
+    near, sizes, roots, joins = 1 / apart.clip(1e-30), weights.copy(), np.arange(len(apart)), []
+    pull = near * near * near
+    while len(roots) > 1:  # groups that choose each other are joined in any case, so all are at once
+        partners, places = pull.argmax(1), np.arange(len(roots))
+        kept = np.flatnonzero((partners[partners] == places) & (places < partners))
+        gone, left = partners[kept], np.delete(places, partners[kept])
+        joins += zip(-pull[kept, gone], roots[kept], roots[gone], strict=True)
+        sizes[kept] += sizes[gone]
+        for _ in range(2):  # the rows, and then the columns
+            pull[kept] += (sizes[gone] / sizes[kept])[:, None] * (pull[gone] - pull[kept])
+            pull = pull[left].T
+        pull, sizes, roots = (
+            np.maximum(pull, pull.T) * ~np.eye(len(left), dtype=bool),
+            sizes[left],
+            roots[left],
+        )
+    roots, found, large = np.arange(len(apart)), np.zeros(len(apart), int), weights > 0
+    for _, one, other in sorted(joins):
+        if np.count_nonzero((sizes := np.bincount(roots, weights)) >= least) == count:
             found, large = roots, sizes[roots] >= least
-        sizes[joined], sizes[one], sizes[other] = sizes[one] + sizes[other], 0, 0
-        roots = np.where((roots == one) | (roots == other), joined, roots)
+        roots = np.where(roots == roots[other], roots[one], roots)
     return np.where(large, found, found[large][apart[:, large].argmin(1)])

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool2d, pad, threshold
+from torch.nn.functional import max_pool2d, pad
 
-from somcaps.ops.pairs import add_up, exact_matmul
+from somcaps.ops.pairs import add_up
 
 _TINY = 1e-19  # far enough from the denormal numbers, which are slow
 
@@ -26,15 +26,6 @@ def tally(codebook: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
     rows = torch.cat([rows, rows * offsets.square().sum(1, keepdim=True)], 1)
     sums = add_up(rows, indices + 1, len(codebook) + 1)[1:].unflatten(1, (2, -1))
     return sums.addcmul(sums[..., -1:], pad(codebook, (0, 1))[:, None])
-
-
-def spread_flat(x: Tensor, lattice: tuple[int, int], radius: Tensor) -> Tensor:
-    """Return `functional.lattice.spread` for a rectangular lattice with edges, in a third of the launches."""
-    (rows, columns), places = lattice, torch.arange(max(lattice), device=x.device)
-    exponent = ((places[:, None] - places) / radius.clamp_min(1e-3)).square() * -0.5
-    near = threshold(exponent, -30.0, -torch.inf).exp()
-    wide = exact_matmul(near[:columns, :columns], x.unflatten(0, lattice))
-    return exact_matmul(near[:rows, :rows], wide.flatten(1)).view(x.shape)
 
 
 def pull(codebook: Tensor, tallies: Tensor, spread: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:

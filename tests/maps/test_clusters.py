@@ -68,7 +68,7 @@ def test_the_linkage_is_its_definition(count):
     points, weights = np.random.default_rng(count).normal(size=(14, 2)) ** 3, np.linspace(1, 3, 14)
     apart = np.linalg.norm(points[:, None] - points, axis=2) + np.diag(np.full(14, np.inf))
     found = _partitions.linked(apart, weights, count, least=0.5)
-    expected = reference.clusters(points, count)
+    expected = reference.clusters(points, weights, count)
     assert {tuple(np.flatnonzero(found == each)) for each in found} == {tuple(sorted(x)) for x in expected}
 
 

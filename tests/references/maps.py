@@ -41,17 +41,18 @@ def batch_step(nodes, points, lattice, topology, radius, wrap=False, metric="euc
     return moved / np.linalg.norm(moved, axis=1, keepdims=True) if metric == "cosine" else moved
 
 
-def clusters(nodes, count):
-    """Join the two groups whose nodes have the largest mean of distance ** -3, until there are `count`."""
+def clusters(nodes, hits, count):
+    """Join the two groups whose rows have the largest mean of distance ** -3, until there are `count`."""
 
     def pull(pair):
-        return np.mean([math.dist(nodes[a], nodes[b]) ** -3 for a in pair[0] for b in pair[1]])
+        each = [(math.dist(nodes[a], nodes[b]) ** -3, hits[a] * hits[b]) for a in pair[0] for b in pair[1]]
+        return np.average([value for value, _ in each], weights=[weight for _, weight in each])
 
-    groups = [(j,) for j in range(len(nodes))]
+    groups = [(j,) for j in range(len(nodes)) if hits[j]]
     while len(groups) > count:
         one, other = max(itertools.combinations(groups, 2), key=pull)
         groups = [group for group in groups if group not in (one, other)] + [one + other]
-    return groups
+    return sorted(groups, key=lambda group: -sum(hits[j] for j in group))
 
 
 def topographic_error(nodes, points, lattice, topology, wrap):

@@ -64,7 +64,7 @@ def read_scenes(points: Any, mask: Any, features: Any = None, num_features: int 
         double = (xy.astype(np.float32) != xy).any() if untyped else xy.dtype == np.float64
         origin, scale, offsets = _centre(xy, present)
     dtype = torch.float64 if double else torch.float32
-    rounding = torch.finfo(first.dtype if _is_float_tensor(first) else dtype).eps
+    rounding = torch.finfo(first.dtype if torch.is_tensor(first) and first.is_floating_point() else dtype).eps
     grain = rounding * np.abs(xy.astype(np.float64)).max(-1) * (xy.dtype.kind == "f")
     whole = (xy == xy.round()).all((1, 2))[:, None]
     grain = np.minimum(np.maximum(grain, whole), FARTHEST * np.minimum(scale, 1e200)) / scale
@@ -95,10 +95,6 @@ def _lattice_step(points: np.ndarray, noise: float) -> float:
             return float(step)
         step = rests.min()
     return 0.0
-
-
-def _is_float_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _centre(xy: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
