@@ -70,7 +70,8 @@ def linked(apart: np.ndarray, weights: np.ndarray, count: int, least: float) -> 
     Near pairs outweigh far ones, so a long dense group holds together, and a thin bridge does not join two.
     Lighter groups then go with their nearest point in one of those. If there are never so many, all is one.
     """
-    near, sizes, roots, joins = 1 / apart.clip(1e-30), weights.copy(), np.arange(len(apart)), []
+    near, sizes, roots = 1 / apart.clip(1e-30), weights.copy(), np.arange(len(apart))
+    joins: list[tuple[float, int, int]] = []
     pull = near * near * near
     while len(roots) > 1:  # groups that choose each other are joined in any case, so all are at once
         partners, places = pull.argmax(1), np.arange(len(roots))
